@@ -1,0 +1,54 @@
+"""The `p2p` command: picks a subcommand, and turns errors into messages and exit codes."""
+
+import argparse
+import importlib
+import logging
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+
+from p2p.errors import P2PError
+
+# Each is a module of this package with `add_arguments(parser)` and `run(args)`.
+COMMANDS = {
+    "generate": "run a stage of a pipeline; rank 0 answers the prompts",
+    "shard": "cut a checkpoint into one shard per stage",
+    "selftest": "compare a split run with an unsplit one on this machine",
+}
+
+
+def with_dashes(argv: Sequence[str]) -> list[str]:
+    """Spell `--top_p=0.9` as `--top-p=0.9`. Values stay as they are."""
+    spelled = []
+    for word in argv:
+        name, equals, value = word.partition("=")
+        is_flag = name.startswith("--") and name[2:].replace("-", "_").isidentifier()
+        spelled.append(name.replace("_", "-") + equals + value if is_flag else word)
+    return spelled
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = with_dashes(sys.argv[1:] if argv is None else argv)
+    parser = argparse.ArgumentParser(prog="p2p", allow_abbrev=False)
+    parser.add_argument("--version", action="version", version=version("p2p-vllm"))
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, summary in COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        if words[:1] == [name]:
+            module = importlib.import_module(f"p2p.cli.{name}")
+            module.add_arguments(command)
+    args = parser.parse_args(words)
+
+    log = logging.getLogger("p2p")
+    if not log.handlers:
+        log.addHandler(logging.StreamHandler())
+        log.setLevel(logging.INFO)
+    try:
+        module.run(args)
+    except P2PError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("interrupted", file=sys.stderr)
+        return 130
+    return 0

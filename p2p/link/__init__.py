@@ -1,0 +1,1 @@
+"""How stages find each other and exchange frames, over iroh."""

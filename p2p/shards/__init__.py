@@ -1,0 +1,1 @@
+"""Cutting checkpoints into shards, and finding a stage's weights."""

@@ -1,0 +1,35 @@
+"""Downloads the test models, then takes the whole run off the network."""
+
+import pytest
+from hypothesis import settings
+
+from p2p.bench.isolation import isolate
+from p2p.bench.models import fetch_model
+from p2p.errors import P2PError
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GPT2 = "openai-community/gpt2"
+FOLDERS = pytest.StashKey[dict]()
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
+settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    try:
+        config.stash[FOLDERS] = {name: fetch_model(name) for name in (SMOL, GPT2)}
+        isolate()
+    except P2PError as error:
+        raise pytest.UsageError(str(error)) from None
+
+
+@pytest.fixture(scope="session")
+def smol(pytestconfig):
+    """The folder of SmolLM2-135M-Instruct."""
+    return pytestconfig.stash[FOLDERS][SMOL]
+
+
+@pytest.fixture(scope="session")
+def gpt2(pytestconfig):
+    """The folder of GPT-2."""
+    return pytestconfig.stash[FOLDERS][GPT2]
