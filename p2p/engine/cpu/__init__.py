@@ -1,5 +1,65 @@
-"""A vLLM platform plugin that runs the official wheel on a machine with no GPU."""
+"""A vLLM platform plugin that runs the official wheel on a machine with no GPU.
+
+vLLM imports this module in every process, so it imports neither torch nor vLLM.
+"""
+
+import ctypes
+import functools
+import os
+from importlib.metadata import version
+from importlib.util import find_spec
+from pathlib import Path
+
+__all__ = ["is_needed", "platform_plugin", "prepare_environment"]
+
+# vLLM's builds for other devices carry one of these in their version, or bring such a package.
+_OTHER_BUILDS = ("cpu", "rocm", "xpu", "tpu")
+_OTHER_RUNTIMES = ("libtpu", "amdsmi")
+_JETSON_MARKS = ("/etc/nv_tegra_release", "/sys/class/tegra-firmware")
+
+
+def is_needed() -> bool:
+    """Whether vLLM will run on this plugin: it is the CUDA wheel, and it sees no GPU."""
+    if os.environ.get("VLLM_TARGET_DEVICE") == "cpu" or _serves_another_device():
+        return False
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES", "all").strip() in ("", "-1")
+    return hidden or not _has_nvidia_gpu()
+
+
+def prepare_environment() -> None:
+    """Sets what Triton and vLLM read on import. Does nothing where the plugin is inactive."""
+    if not is_needed():
+        return
+    # vLLM keeps Triton on without a driver only when the device list is empty.
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    os.environ["TRITON_INTERPRET"] = "1"
+    os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
 
 
 def platform_plugin() -> str | None:
-    return None
+    """The entry point: the platform's class, or None to leave the choice to vLLM."""
+    if not is_needed():
+        return None
+    prepare_environment()
+    return "p2p.engine.cpu.platform.PortableCpuPlatform"
+
+
+@functools.cache
+def _serves_another_device() -> bool:
+    build = version("vllm")
+    return any(name in build for name in _OTHER_BUILDS) or any(map(find_spec, _OTHER_RUNTIMES))
+
+
+@functools.cache
+def _has_nvidia_gpu() -> bool:
+    """Asks NVML, as vLLM does. Unlike CUDA, it leaves the process safe to fork."""
+    try:
+        nvml = ctypes.CDLL("libnvidia-ml.so.1")
+    except OSError:
+        nvml = None
+    if nvml is None or nvml.nvmlInit_v2() != 0:
+        return any(Path(mark).exists() for mark in _JETSON_MARKS)
+    count = ctypes.c_uint(0)
+    nvml.nvmlDeviceGetCount_v2(ctypes.byref(count))
+    nvml.nvmlShutdown()
+    return count.value > 0
