@@ -1,0 +1,169 @@
+"""Result records, one for each completion, and the choice of where they go."""
+
+import logging
+import os
+import stat
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from p2p.batch.escaping import json_line, printable
+from p2p.batch.outputs import FileOutput, OutputClosed, StreamOutput, cannot_write
+from p2p.batch.prompts import Request
+from p2p.errors import P2PError
+
+__all__ = ["Completion", "OutputClosed", "ResultWriter"]
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Completion:
+    index: int
+    text: str
+    finish_reason: str
+    token_ids: list[int]
+    logprobs: list[dict] | None = None
+
+
+class ResultWriter:
+    """Takes results in any order and writes them in the order of `requests`.
+
+    Leaving the context, for whatever reason, writes those that still wait for an earlier one.
+    """
+
+    def __init__(
+        self, requests: Sequence[Request], path: Path | None, *, input_path: str | None = None
+    ) -> None:
+        self._requests = requests
+        self._open_positions = set(range(len(requests)))
+        self._output = _open_output(path, input_path)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, error: object, traceback: object) -> None:
+        try:
+            self._output.close()
+        except P2PError as problem:
+            if kind is None:
+                raise
+            # What ended the run stays the error that the user sees last.
+            if str(problem) != str(error):
+                log.error("%s", problem)
+
+    def finish(
+        self,
+        position: int,
+        completions: list[Completion],
+        *,
+        prompt_tokens: int,
+        prompt_logprobs: list | None = None,
+    ) -> None:
+        records = []
+        for completion in sorted(completions, key=lambda each: each.index):
+            record = _record(self._requests[position], completion, prompt_tokens)
+            if prompt_logprobs is not None:
+                record["prompt_logprobs"] = prompt_logprobs
+            records.append(record)
+        self._put(position, records)
+
+    def fail(self, position: int, message: str) -> None:
+        record = _record(self._requests[position], Completion(0, "", "error", []), 0)
+        self._put(position, [record | {"error": message}])
+
+    def _put(self, position: int, records: list[dict[str, Any]]) -> None:
+        if position not in self._open_positions:
+            raise ValueError(f"request {position} has a result already, or does not exist")
+        self._open_positions.remove(position)
+        if self._output.is_terminal:
+            text = "".join(_readable(record, len(records)) for record in records)
+        else:
+            text = "".join(json_line(record) + "\n" for record in records)
+        self._output.put(position, text)
+
+
+def _record(request: Request, completion: Completion, prompt_tokens: int) -> dict[str, Any]:
+    record = {
+        "id": request.id,
+        "index": completion.index,
+        **request.input,
+        "completion": completion.text,
+        "finish_reason": completion.finish_reason,
+        "prompt_tokens": prompt_tokens,
+        "completion_tokens": len(completion.token_ids),
+        "token_ids": list(completion.token_ids),
+    }
+    if completion.logprobs is not None:
+        record["logprobs"] = completion.logprobs
+    if request.extra:
+        record["extra"] = request.extra
+    return record | {"version": FORMAT_VERSION}
+
+
+def _readable(record: dict[str, Any], siblings: int) -> str:
+    label = f"{record['id']}, {record['index'] + 1} of {siblings}" if siblings > 1 else record["id"]
+    asked = record.get("prompt") or record["messages"][-1].get("content", "")
+    if isinstance(asked, list):
+        asked = " ".join(part["text"] for part in asked)
+    asked = " ".join(asked.split())
+    lines = [f"[{label}] {asked if len(asked) <= 200 else asked[:197] + '...'}"]
+    if "error" in record:
+        lines.append(f"(error: {record['error']})")
+    else:
+        lines.append(record["completion"])
+        lines += [
+            f"{key}: {json_line(record[key])}"
+            for key in ("logprobs", "prompt_logprobs")
+            if key in record
+        ]
+        lines.append(f"({record['finish_reason']}; tokens: {record['completion_tokens']})")
+    return printable("\n".join(lines)) + "\n\n"
+
+
+def _open_output(path: Path | None, input_path: str | None) -> FileOutput | StreamOutput:
+    source = _regular_file(0 if input_path == "-" else input_path)
+    if path is None or str(path) in ("-", "/dev/stdout"):
+        if sys.stdout is None:
+            raise P2PError("standard output is closed. Name a file with --output-file.")
+        _refuse_input(source, 1, "standard output")
+        return StreamOutput(sys.stdout, "standard output")
+    path = path.expanduser()
+    _refuse_input(source, path, str(path))
+    try:
+        if _is_stream(path):
+            return StreamOutput(path.open("a", encoding="utf-8"), str(path), owned=True)
+        _refuse_input(source, FileOutput.pending_path(path), f"the .pending file beside {path}")
+        return FileOutput(path)
+    except OSError as error:
+        raise cannot_write(str(path), error) from None
+
+
+def _is_stream(path: Path) -> bool:
+    """Whether `path` is a pipe, a device, or a file that the shell opened for this process."""
+    if str(path).startswith(("/dev/fd/", "/proc/self/fd/", "/dev/stderr")):
+        return True
+    try:
+        return not stat.S_ISREG(path.stat().st_mode)
+    except FileNotFoundError:
+        return False
+
+
+def _regular_file(file: int | str | Path | None) -> tuple[int, int] | None:
+    """The device and inode, which all names of a file share."""
+    if file is not None:
+        with suppress(OSError):
+            status = os.fstat(file) if isinstance(file, int) else Path(file).expanduser().stat()
+            if stat.S_ISREG(status.st_mode):
+                return status.st_dev, status.st_ino
+    return None
+
+
+def _refuse_input(source: tuple[int, int] | None, output: int | Path, name: str) -> None:
+    if source is not None and source == _regular_file(output):
+        raise P2PError(f"{name} is the prompt file. Choose another --output-file.")
