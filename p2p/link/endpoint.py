@@ -1,0 +1,144 @@
+"""This stage's iroh endpoint: binding it, and calling another stage from it."""
+
+import asyncio
+import errno
+import socket
+from collections.abc import Callable
+from contextlib import suppress
+
+import iroh
+
+from p2p.link.options import LinkError, LinkOptions
+from p2p.link.peers import Peer, is_numeric
+
+# The version is in the greeting instead, so that two versions can tell each other theirs.
+ALPN = b"p2p-vllm/link"
+ATTEMPT_S = 15
+RELAY_WAIT_S = 5
+
+
+class Endpoint:
+    def __init__(self, inner: iroh.Endpoint, relay_mode: str) -> None:
+        self.inner = inner
+        self._relay_mode = relay_mode
+
+    @classmethod
+    async def bind(cls, options: LinkOptions, secret: bytes) -> "Endpoint":
+        builder = iroh.EndpointBuilder()
+        try:
+            if options.relay_mode == "default":
+                builder.apply_n0()
+            else:
+                builder.apply_minimal()
+                builder.relay_mode(
+                    iroh.RelayMode.disabled()
+                    if options.relay_mode == "off"
+                    else iroh.RelayMode.custom_from_urls([options.relay_mode])
+                )
+            builder.secret_key(secret)
+            builder.alpns([ALPN])
+            if options.port:
+                for address in _bind_addresses(options.port):
+                    builder.bind_addr(address)
+            return cls(await builder.bind(), options.relay_mode)
+        except iroh.IrohError as error:
+            raise LinkError(
+                f"cannot open an iroh endpoint: {error.message()}. Check IROH_PORT and IROH_RELAY."
+            ) from None
+
+    def describe(self) -> Peer:
+        """This stage as others can reach it now. Addresses come and go."""
+        return Peer.from_iroh(self.inner.addr())
+
+    async def reach_relay(self) -> bool:
+        """Wait a little for the relay, so that a ticket names it. False if it does not answer."""
+        if self._relay_mode == "off":
+            return True
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self.inner.online(), RELAY_WAIT_S)
+            return True
+        return False
+
+    async def resolve(self, peer: Peer) -> Peer:
+        """The peer as iroh takes it: numeric addresses, and a relay only if we may use one."""
+        addresses = []
+        for address in peer.addresses:
+            addresses += [address] if is_numeric(address) else await _look_up(address)
+        if self._relay_mode == "off":
+            return Peer(peer.id, tuple(addresses))
+        own_relay = None if self._relay_mode == "default" else self._relay_mode
+        return Peer(peer.id, tuple(addresses), peer.relay or own_relay)
+
+    async def dial(
+        self, whom: Callable[[], Peer | None], on_trouble: Callable[[str], None]
+    ) -> tuple[iroh.Connection, Peer]:
+        """Call whoever `whom` names at the time, until one answers.
+
+        Attempts overlap. A slow path needs a long attempt, but QUIC backs off within one, and
+        would notice late that the stage has started.
+        """
+        loop = asyncio.get_running_loop()
+        attempts: set[asyncio.Task[tuple[iroh.Connection, Peer] | None]] = set()
+        started = due = loop.time()
+        called = None
+        try:
+            while True:
+                peer = whom()
+                if peer and (peer != called or loop.time() >= due):
+                    attempts.add(asyncio.create_task(self._attempt(peer, on_trouble)))
+                    called = peer
+                    due = loop.time() + (1 if loop.time() - started < 60 else 2.5)
+                if not attempts:
+                    await asyncio.sleep(0.1)
+                    continue
+                ended, attempts = await asyncio.wait(
+                    attempts, timeout=0.1, return_when=asyncio.FIRST_COMPLETED
+                )
+                for attempt in ended:
+                    if answered := attempt.result():
+                        return answered
+        finally:
+            for attempt in attempts:
+                attempt.cancel()
+
+    async def _attempt(
+        self, peer: Peer, on_trouble: Callable[[str], None]
+    ) -> tuple[iroh.Connection, Peer] | None:
+        try:
+            async with asyncio.timeout(ATTEMPT_S):
+                peer = await self.resolve(peer)
+                return await self.inner.connect(peer.to_iroh(), ALPN), peer
+        except TimeoutError:
+            on_trouble("no answer")
+        except LinkError as error:
+            on_trouble(str(error))
+        except iroh.IrohError as error:
+            on_trouble(error.message().partition("\n")[0])
+        return None
+
+
+async def _look_up(address: str) -> list[str]:
+    host, _, port = address.rpartition(":")
+    try:
+        found = await asyncio.get_running_loop().getaddrinfo(host, port, type=socket.SOCK_DGRAM)
+    except (OSError, UnicodeError):
+        raise LinkError(f"the host name {host!r} does not resolve") from None
+    ips = dict.fromkeys(str(place[0]) for *_, place in found)
+    return [f"[{ip}]:{port}" if ":" in ip else f"{ip}:{port}" for ip in ips]
+
+
+def _bind_addresses(port: int) -> list[str]:
+    """Try the port first: iroh does not say why a bind failed, and a host may lack IPv6."""
+    addresses = []
+    for family, host in ((socket.AF_INET, "0.0.0.0"), (socket.AF_INET6, "[::]")):
+        try:
+            with socket.socket(family, socket.SOCK_DGRAM) as probe:
+                probe.bind((host.strip("[]"), port))
+            addresses.append(f"{host}:{port}")
+        except OSError as error:
+            if family == socket.AF_INET or error.errno == errno.EADDRINUSE:
+                raise LinkError(
+                    f"cannot use UDP port {port}: {error.strerror}. Give each stage on this host "
+                    "its own IROH_PORT, or unset it to take any free port."
+                ) from None
+    return addresses

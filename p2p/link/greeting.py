@@ -1,0 +1,80 @@
+"""What two stages tell each other before there is a link, and when they disagree. No I/O."""
+
+from typing import Annotated
+
+import msgspec
+
+from p2p.link.options import MAX_WORLD_SIZE
+from p2p.link.peers import Peer, printable
+
+VERSION = 1
+MAX_GREETING_BYTES = 256 * 1024
+MAX_FAULT_LETTERS = 1000
+
+Number = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
+
+
+class Basics(msgspec.Struct):
+    """Every version of the protocol keeps these, so that any two can say how they differ."""
+
+    version: Number
+    rank: Number
+    world_size: Number
+
+
+class Greeting(Basics):
+    """Both the question and the answer."""
+
+    # The sender, then each stage after it on the ring, as far as they have answered.
+    roster: Annotated[list[Peer], msgspec.Meta(max_length=MAX_WORLD_SIZE)] = []
+    # Asks, or agrees, that this stream carries frames from here on.
+    link: bool = False
+    # The sender's ring has closed without the caller.
+    refused: bool = False
+    # Why the sender is stopping.
+    fault: Annotated[str, msgspec.Meta(max_length=MAX_FAULT_LETTERS)] | None = None
+
+
+class BadGreeting(Exception):
+    pass
+
+
+def decode(data: bytes) -> Greeting:
+    try:
+        basics = msgspec.json.decode(data, type=Basics)
+        if basics.version != VERSION:
+            return Greeting(basics.version, basics.rank, basics.world_size)
+        return msgspec.json.decode(data, type=Greeting)
+    except (ValueError, RecursionError, msgspec.DecodeError) as error:
+        raise BadGreeting("its greeting is garbled") from error
+
+
+def disagreement(ours: Basics, theirs: Greeting, expected_rank: int | None) -> str | None:
+    """Why the two cannot be in one pipeline, in words that hold on every stage."""
+    us, them = f"rank {ours.rank}", f"rank {theirs.rank}"
+    if theirs.version != ours.version:
+        return (
+            f"link protocol version differs: {us} has {ours.version}, {them} has "
+            f"{theirs.version}. Install the same p2p-vllm on every stage."
+        )
+    if theirs.fault:
+        return printable(theirs.fault)
+    if theirs.world_size != ours.world_size:
+        return (
+            f"WORLD_SIZE differs: {us} has {ours.world_size}, {them} has {theirs.world_size}. "
+            "Give every stage the same."
+        )
+    if theirs.rank == ours.rank:
+        needed = (
+            "" if expected_rank in (None, ours.rank) else f", and one needs RANK={expected_rank}"
+        )
+        return (
+            f"two stages have RANK={ours.rank}{needed}. Give each stage its own RANK, and each "
+            "pipeline its own keys or P2P_RENDEZVOUS folder."
+        )
+    if expected_rank is not None and theirs.rank != expected_rank:
+        return (
+            f"RANK differs: {us} expects a stage to be rank {expected_rank}, but it has "
+            f"RANK={theirs.rank}. Correct that RANK, or {us}'s IROH_PEER_ID."
+        )
+    return None

@@ -1,0 +1,343 @@
+"""Brings the stages together.
+
+Each stage keeps asking the next for its roster, and offers itself plus that answer to whoever
+asks. When the answer has come all the way round, the ring is closed and the links are opened.
+A disagreement travels the same way, so that every stage stops with the same message.
+"""
+
+import asyncio
+import logging
+import struct
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from typing import Any
+
+import iroh
+import msgspec
+
+from p2p.link import greeting
+from p2p.link.endpoint import Endpoint
+from p2p.link.greeting import MAX_FAULT_LETTERS, MAX_GREETING_BYTES, BadGreeting, Greeting
+from p2p.link.options import LinkError, LinkOptions
+from p2p.link.peers import Peer, printable
+from p2p.link.rendezvous import Rendezvous
+from p2p.link.roster import Roster
+
+log = logging.getLogger(__name__)
+
+ANSWER_S = 15
+LINGER_S = 4  # how long a stage that is stopping stays to tell the others why
+REFUSED_S = 20  # time enough for the previous run's stage to exit
+REMINDER_S = 30
+MAX_CALLERS = 64
+MAX_WARNINGS = 20
+LENGTH = struct.Struct("<I")
+BROKEN = (iroh.IrohError, BadGreeting, TimeoutError)
+
+
+class Meeting:
+    def __init__(
+        self,
+        options: LinkOptions,
+        endpoint: Endpoint,
+        on_link: Callable[[int, iroh.Connection, iroh.BiStream], None],
+    ) -> None:
+        self._options, self._endpoint, self._on_link = options, endpoint, on_link
+        self._id = endpoint.describe().id
+        self.roster = Roster(options, self._id)
+        self._folder = Rendezvous(options.rendezvous, options.rank) if options.rendezvous else None
+        self._rival: Peer | None = None
+        self._unlinked = options.linked_ranks
+        self._fault: str | None = None
+        self._told: set[str] = set()
+        self._largest_world = options.world_size
+        self._trouble = ""
+        self._warned: set[str] = set()
+        self._seekers: list[asyncio.Task[None]] = []
+        self._callers: dict[asyncio.Task[None], str | None] = {}
+        self._listener = asyncio.create_task(self._listen())
+
+    async def join(self) -> None:
+        """Return when this rank's links are up."""
+        self._seek(self._follow_next())
+        for rank in self._options.dialled_ranks:
+            self._seek(self._open_link(rank))
+        if self._folder:
+            self._seek(self._watch_folder(self._folder))
+            self._seek(self._confront_rival())
+        try:
+            await self._wait()
+            if self._fault:
+                await self._spread_fault()
+                raise LinkError(self._fault)
+        finally:
+            for task in self._seekers:
+                task.cancel()
+
+    def fail(self, fault: str | None) -> None:
+        """Stop joining. Nothing that is said after the links are up can stop a stage."""
+        if fault and self._unlinked and not self._fault:
+            self._fault = fault[:MAX_FAULT_LETTERS]
+
+    def close(self) -> None:
+        for task in (self._listener, *self._seekers, *self._callers):
+            task.cancel()
+        if self._folder:
+            self._folder.withdraw(self._id)
+
+    def _seek(self, job: Coroutine[Any, Any, None]) -> None:
+        self._seekers.append(asyncio.create_task(job))
+
+    async def _wait(self) -> None:
+        clock = asyncio.get_running_loop().time
+        started = said_at = clock()
+        said = ""
+        while self._unlinked and not self._fault:
+            for task in self._seekers:
+                if task.done():
+                    task.result()
+            awaited, waited_s = self._awaited(), clock() - started
+            if waited_s > self._options.join_timeout_s:
+                raise LinkError(
+                    f"rank {self._options.rank} gave up after {self._options.join_timeout_s:g} s "
+                    f"of waiting for {awaited}. Check that every stage is running, with the "
+                    "right IROH_PEER_ID or P2P_RENDEZVOUS, or raise the join timeout."
+                )
+            at_prompt = not (self.roster.given or self._folder)
+            if not at_prompt and clock() - said_at > (1 if awaited != said else REMINDER_S):
+                log.info("rank %d is waiting for %s [%d s]", self._options.rank, awaited, waited_s)
+                said, said_at = awaited, clock()
+            await asyncio.sleep(0.02)
+
+    def _awaited(self) -> str:
+        rank = self._options.next_rank
+        if self.roster.closed:
+            return "a link with rank " + " and rank ".join(map(str, sorted(self._unlinked)))
+        if self.roster.ahead:
+            return self.roster.gap()
+        if peer := self.roster.given.get(rank):
+            return f"rank {rank} ({peer}{self._trouble})"
+        if self._folder:
+            problem = self._folder.unreadable.get(rank, f"no record in {self._folder.folder} yet")
+            return f"rank {rank} ({printable(problem)})"
+        return f"rank {rank}'s ticket"
+
+    async def _spread_fault(self) -> None:
+        for rank in {*self.roster.given, *self.roster.learned()} - {self._options.rank}:
+            self._seek(self._tell_fault(rank))
+        with suppress(TimeoutError):
+            async with asyncio.timeout(LINGER_S):
+                while len(self._told) < self._largest_world - 1:
+                    await asyncio.sleep(0.02)
+
+    # Calls that this stage makes.
+
+    async def _follow_next(self) -> None:
+        clock = asyncio.get_running_loop().time
+        rank = self._options.next_rank
+        refused_since = None
+        while True:
+            connection, peer = await self._endpoint.dial(
+                lambda: self.roster.given.get(rank), self._note_trouble
+            )
+            try:
+                await self._ask_until_refused(connection, peer)
+                self._note_trouble("it belongs to a pipeline that is already running")
+                refused_since = refused_since or clock()
+                if clock() - refused_since > REFUSED_S:
+                    self.fail(
+                        f"rank {rank} ({peer}) is in a running pipeline that has no place for "
+                        f"this rank {self._options.rank} of {self._options.world_size}. Stop that "
+                        "pipeline, or check RANK, WORLD_SIZE, IROH_PEER_ID and P2P_RENDEZVOUS."
+                    )
+            except BROKEN as error:
+                self._note_trouble(str(error) or "it stopped answering")
+                refused_since = None
+            if self._unlinked:
+                self.roster.ahead = []
+            await asyncio.sleep(0.5)
+
+    async def _ask_until_refused(self, connection: iroh.Connection, peer: Peer) -> None:
+        rank = self._options.next_rank
+        pause_s = 0.0
+        while True:
+            answer, _ = await self._ask(connection, rank)
+            if answer.refused:
+                return
+            before = self.roster.ahead
+            if self._unlinked and not self._fault:
+                self.roster.learn(peer, answer.roster)
+                self.fail(self.roster.conflict())
+            pause_s = 0.03 if self.roster.ahead != before else min(pause_s * 1.2 + 0.01, 0.5)
+            await asyncio.sleep(pause_s)
+            if self.roster.given[rank].id != peer.id:
+                raise BadGreeting("its record has changed")
+
+    async def _open_link(self, rank: int) -> None:
+        while True:
+            connection, _ = await self._endpoint.dial(
+                lambda: self.roster.peer(rank) if self.roster.closed else None, self._note_trouble
+            )
+            with suppress(*BROKEN):
+                answer, stream = await self._ask(connection, rank, link=True)
+                if answer.link:
+                    self._linked(rank, connection, stream)
+                    return
+            await asyncio.sleep(0.1)
+
+    async def _tell_fault(self, rank: int) -> None:
+        connection, _ = await self._endpoint.dial(lambda: self.roster.peer(rank), lambda _: None)
+        with suppress(*BROKEN):
+            await self._ask(connection, rank)
+
+    async def _watch_folder(self, folder: Rendezvous) -> None:
+        pause_s = 0.02
+        while True:
+            found = await asyncio.to_thread(folder.exchange, self._endpoint.describe())
+            for rank, peer in found.items():
+                if rank != self._options.rank and peer.id != self._id:
+                    self.roster.given[rank] = peer
+                elif peer.id != self._id:
+                    self._rival = self.roster.given[rank] = peer
+                elif rank != self._options.rank and self._options.seed is not None:
+                    self._warn(
+                        f"rank {rank}'s record in {folder.folder} has this stage's id. If that "
+                        "stage is running, unset IROH_SEED or give each stage its own."
+                    )
+            await asyncio.sleep(pause_s)
+            pause_s = min(pause_s * 1.1, 1)
+
+    async def _confront_rival(self) -> None:
+        """Call whoever else wrote our rank's record: mostly an earlier run, which is gone."""
+        while True:
+            connection, _ = await self._endpoint.dial(lambda: self._rival, lambda _: None)
+            with suppress(*BROKEN):
+                await self._ask(connection, self._options.rank)
+            await asyncio.sleep(0.5)
+
+    async def _ask(
+        self, connection: iroh.Connection, rank: int, link: bool = False
+    ) -> tuple[Greeting, iroh.BiStream]:
+        question = self._greeting(link=link)
+        async with asyncio.timeout(ANSWER_S):
+            stream = await connection.open_bi()
+            await write_greeting(stream, question)
+            answer = await read_greeting(stream)
+        if question.fault or answer.fault:
+            self._told.add(connection.remote_id().to_bytes().hex())
+        if not answer.refused:
+            self._compare(answer, rank)
+        return answer, stream
+
+    # Calls that this stage answers.
+
+    async def _listen(self) -> None:
+        while incoming := await self._endpoint.inner.accept_next():
+            if len(self._callers) >= MAX_CALLERS:
+                # The oldest stranger makes way, so that idle callers cannot lock a stage out.
+                strangers = (
+                    task
+                    for task, caller in self._callers.items()
+                    if caller is None or self.roster.rank_of(caller) is None
+                )
+                oldest = next(strangers, next(iter(self._callers)))
+                oldest.cancel()
+                del self._callers[oldest]
+            task = asyncio.create_task(self._serve(incoming))
+            self._callers[task] = None
+            task.add_done_callback(lambda done: self._callers.pop(done, None))
+
+    async def _serve(self, incoming: iroh.Incoming) -> None:
+        connection = None
+        try:
+            async with asyncio.timeout(ANSWER_S):
+                connection = await (await incoming.accept()).connect()
+            caller = connection.remote_id().to_bytes().hex()
+            if (task := asyncio.current_task()) in self._callers:
+                self._callers[task] = caller
+            while True:
+                async with asyncio.timeout(ANSWER_S):
+                    stream = await connection.accept_bi()
+                    question = await read_greeting(stream)
+                    answer = self._answer(caller, question)
+                    await write_greeting(stream, answer)
+                    if answer.link and question.rank in self._unlinked:
+                        self._linked(question.rank, connection, stream)
+                        connection = None
+                        return
+                    await stream.send().finish()
+                    await stream.send().stopped()
+                    if answer.fault and self.roster.rank_of(caller) is not None:
+                        self._told.add(caller)
+                    if answer.refused:
+                        await asyncio.wait_for(connection.closed(), 1)
+                        return
+                await asyncio.sleep(0.02)
+        except BROKEN as error:
+            log.debug("a call ended: %r", error)
+        finally:
+            if connection:
+                connection.close(0, b"")
+
+    def _answer(self, caller: str, question: Greeting) -> Greeting:
+        rank = self.roster.rank_of(caller)
+        if rank is None and self.roster.closed:
+            self._warn(f"refused a caller that is not on the roster ({caller[:10]})")
+            return self._greeting(refused=True)
+        if rank is None:
+            self._note_stranger(caller, question)
+        else:
+            self._compare(question, rank)
+            if question.fault:
+                self._told.add(caller)
+        expected = rank in self._unlinked - self._options.dialled_ranks
+        if question.link and expected and self.roster.closed and not self._fault:
+            return self._greeting(link=True)
+        return self._greeting(roster=self.roster.shared(self._endpoint.describe()))
+
+    # Shared by both.
+
+    def _greeting(self, **fields: Any) -> Greeting:
+        options = self._options
+        return Greeting(
+            greeting.VERSION, options.rank, options.world_size, fault=self._fault, **fields
+        )
+
+    def _compare(self, theirs: Greeting, rank: int) -> None:
+        self._largest_world = max(self._largest_world, theirs.world_size)
+        self.fail(greeting.disagreement(self._greeting(), theirs, rank))
+
+    def _linked(self, rank: int, connection: iroh.Connection, stream: iroh.BiStream) -> None:
+        self._on_link(rank, connection, stream)
+        self._unlinked.discard(rank)
+
+    def _note_stranger(self, caller: str, question: Greeting) -> None:
+        """A stranger cannot stop this stage, but it may be a stage that was set up wrongly."""
+        question.fault = None
+        listed = None if self._folder else self.roster.given.get(question.rank)
+        problem = greeting.disagreement(self._greeting(), question, None)
+        if listed and not problem:
+            problem = f"it says it is rank {question.rank}, but IROH_PEER_ID has {listed.id}."
+        if problem:
+            self._warn(f"ignoring a call from {caller}: {problem}")
+
+    def _note_trouble(self, trouble: str) -> None:
+        self._trouble = f": {printable(trouble)}"
+
+    def _warn(self, message: str) -> None:
+        if message not in self._warned and len(self._warned) < MAX_WARNINGS:
+            self._warned.add(message)
+            log.warning("rank %d: %s", self._options.rank, message)
+
+
+async def write_greeting(stream: iroh.BiStream, message: Greeting) -> None:
+    data = msgspec.json.encode(message)
+    await stream.send().write_all(LENGTH.pack(len(data)) + data)
+
+
+async def read_greeting(stream: iroh.BiStream) -> Greeting:
+    incoming = stream.recv()
+    (size,) = LENGTH.unpack(await incoming.read_exact(LENGTH.size))
+    if size > MAX_GREETING_BYTES:
+        raise BadGreeting("its greeting is oversized")
+    return greeting.decode(await incoming.read_exact(size))

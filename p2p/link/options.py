@@ -1,0 +1,83 @@
+"""How a stage finds the others. Plain values, so that settings can be checked without iroh."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from p2p.errors import P2PError
+
+MAX_WORLD_SIZE = 256
+
+
+class LinkError(P2PError):
+    """The stages cannot meet."""
+
+
+@dataclass(frozen=True)
+class LinkOptions:
+    rank: int
+    world_size: int
+    peers: str | None = None  # IROH_PEER_ID, as typed
+    seed: int | None = None  # IROH_SEED
+    key_file: Path | None = None  # P2P_KEY_FILE
+    port: int = 0  # IROH_PORT
+    relay: str | None = None  # IROH_RELAY
+    rendezvous: Path | None = None  # P2P_RENDEZVOUS
+    join_timeout_s: float = 7200
+    silence_timeout_s: float = 10
+
+    def __post_init__(self) -> None:
+        if not 1 <= self.world_size <= MAX_WORLD_SIZE:
+            raise LinkError(f"WORLD_SIZE is {self.world_size}. Give 1 to {MAX_WORLD_SIZE}.")
+        if not 0 <= self.rank < self.world_size:
+            raise LinkError(
+                f"RANK is {self.rank}, but WORLD_SIZE={self.world_size} has ranks "
+                f"0 to {self.world_size - 1}."
+            )
+        if self.seed is not None and not 0 <= self.seed < 2**64:
+            raise LinkError(f"IROH_SEED is {self.seed}. Give a number from 0 to 2^64 - 1.")
+        if not 0 <= self.port < 2**16:
+            raise LinkError(f"IROH_PORT is {self.port}. Give 1 to 65535, or 0 for any free port.")
+        if self.relay_mode not in ("default", "off") and not is_relay_url(self.relay_mode):
+            raise LinkError(
+                f"IROH_RELAY is {self.relay!r}. Give `default`, `off`, or your relay's URL, "
+                "such as https://relay.example.org."
+            )
+        if self.peers and self.rendezvous:
+            raise LinkError("IROH_PEER_ID and P2P_RENDEZVOUS are both set. Unset one of them.")
+        if not (self.join_timeout_s > 0 and self.silence_timeout_s > 0):
+            raise LinkError("the join timeout and the silence timeout must be above 0 seconds.")
+
+    @property
+    def relay_mode(self) -> str:
+        """`default`, `off` or a URL."""
+        typed = (self.relay or "").strip()
+        if not typed:
+            return "off" if self.rendezvous else "default"
+        return typed.lower() if typed.isalpha() else typed
+
+    @property
+    def next_rank(self) -> int:
+        return (self.rank + 1) % self.world_size
+
+    @property
+    def linked_ranks(self) -> set[int]:
+        """Rank 0 links to every stage, and every stage to its neighbours on the ring."""
+        neighbours = {0, self.next_rank, (self.rank - 1) % self.world_size}
+        return (set(range(self.world_size)) if self.rank == 0 else neighbours) - {self.rank}
+
+    @property
+    def dialled_ranks(self) -> set[int]:
+        """The links that this end opens. Ring links go the way that addresses were given."""
+        last = self.world_size - 1
+        if self.rank == 0:
+            return {rank for rank in self.linked_ranks if rank == 1 or rank != last}
+        return {self.next_rank} if last > 1 else set()
+
+
+def is_relay_url(text: str) -> bool:
+    try:
+        url = urlsplit(text)
+        return url.scheme in ("http", "https") and bool(url.hostname) and url.port != 0
+    except ValueError:
+        return False
