@@ -1,0 +1,114 @@
+"""Where to cut. Pure functions of a layout and a config."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+
+from p2p.errors import P2PError
+from p2p.shards.config import Config
+from p2p.shards.layout import Layout
+
+Split = tuple[int, ...]  # each stage's layer count
+
+_WITHOUT_KV = {"mamba", "linear_attention", "conv", "recurrent", "mlp", "moe", "M", "-", "E"}
+
+
+def layers_of(split: Split, stage: int) -> range:
+    return range(sum(split[:stage]), sum(split[: stage + 1]))
+
+
+def split_text(split: Split) -> str:
+    return ",".join(map(str, split))
+
+
+def kv_sources(config: Config) -> dict[int, int]:
+    """For each layer that reads the KV cache of an earlier one, that earlier one."""
+    count = config.num_layers
+    if config.text.get("use_cla") and (group := config.number("cla_share_factor")):
+        return {layer: layer - layer % group for layer in range(count) if layer % group}
+    own = max(count - (config.number("num_kv_shared_layers") or 0), 0)
+    kinds = config.per_layer("layer_types") or [""] * count
+    latest = {kind: layer for layer, kind in enumerate(kinds[:own])}
+    return {layer: latest.get(kinds[layer], 0) for layer in range(own, count)}
+
+
+def possible_cuts(config: Config) -> list[int]:
+    """The layers, after layer 0, with which a stage may start."""
+    barred = {cut for to, source in kv_sources(config).items() for cut in range(source + 1, to + 1)}
+    return [cut for cut in range(1, config.num_layers) if cut not in barred]
+
+
+def check_split(split: Split, config: Config) -> None:
+    if not split or min(split) < 1:
+        raise P2PError(f"the split {split_text(split)} leaves a stage with no layer.")
+    if sum(split) != config.num_layers:
+        raise P2PError(
+            f"the split {split_text(split)} adds up to {sum(split)} layers, "
+            f"but the model has {config.num_layers}."
+        )
+    possible = possible_cuts(config)
+    for cut in accumulate(split[:-1]):
+        if cut not in possible:
+            layer, source = next((k, v) for k, v in kv_sources(config).items() if v < cut <= k)
+            raise P2PError(
+                f"the split {split_text(split)} parts layer {layer} from layer {source}, whose KV "
+                f"cache it reads. A stage of this model can start only at layer "
+                f"{', '.join(map(str, [0, *possible]))}."
+            )
+
+
+def balance(layout: Layout, config: Config, shares: Sequence[float]) -> Split:
+    """The split whose fullest stage, in bytes for its share, is least full."""
+    count, stages = config.num_layers, len(shares)
+    if stages > count:
+        raise P2PError(f"cannot cut {count} layers into {stages} stages. Use at most {count}.")
+    edges = [0, *possible_cuts(config), count]
+    if stages >= len(edges):
+        raise P2PError(
+            f"cannot cut this model into {stages} stages: layers that share a KV cache must stay "
+            f"together, which leaves at most {len(edges) - 1}."
+        )
+    below = [0, *accumulate(sum(tensor.size for tensor in layer) for layer in layout.layers)]
+
+    # For each edge, the best way for the stages so far to reach it. The sum of squares evens
+    # out the stages that are not the fullest.
+    best: dict[int, tuple[float, float, Split]] = {0: (0.0, 0.0, ())}
+    for stage, share in enumerate(shares):
+        is_last = stage == stages - 1
+        extra = sum(tensor.size for tensor in layout.outside_layers(stage == 0, is_last))
+        stops = [count] if is_last else edges[stage + 1 : len(edges) - stages + stage + 1]
+        reached = {}
+        for stop in stops:
+            peak, squares, start = min(
+                (max(peak, size / share), squares + size * size / share, start)
+                for start, (peak, squares, _) in best.items()
+                if start < stop and (size := extra + below[stop] - below[start]) >= 0
+            )
+            reached[stop] = peak, squares, (*best[start][2], stop - start)
+        best = reached
+    return best[count][2]
+
+
+def kv_bytes_per_token(layout: Layout, config: Config, dtype: str, layers: range) -> int | None:
+    """The KV cache that one token takes in these layers; None if the config does not tell."""
+    heads = config.number("num_attention_heads", "n_head", "n_heads")
+    if latent := config.number("kv_lora_rank"):
+        width = latent + (config.number("qk_rope_head_dim") or 0)
+    elif heads and (hidden := config.number("hidden_size", "n_embd", "d_model")):
+        kv_heads = config.number("num_key_value_heads", "multi_query_group_num", "num_kv_heads")
+        if config.text.get("multi_query") and not config.text.get("new_decoder_architecture"):
+            kv_heads = 1
+        width = 2 * (kv_heads or heads) * (config.number("head_dim") or hidden // heads)
+    else:
+        return None
+
+    kinds = config.per_layer("layer_types", "layers_block_type", "hybrid_override_pattern")
+
+    def has_cache(layer: int) -> bool:
+        names = " ".join(tensor.name for tensor in layout.layers[layer])
+        if kinds:
+            return kinds[layer] not in _WITHOUT_KV
+        return "A_log" not in names or ".self_attn." in names
+
+    borrowers = kv_sources(config)
+    cached = sum(has_cache(layer) and layer not in borrowers for layer in layers)
+    return cached * width * (4 if dtype == "float32" else 2)

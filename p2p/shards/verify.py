@@ -1,0 +1,103 @@
+"""Checks that a shard's files are those that its manifest describes."""
+
+import hashlib
+import logging
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from blake3 import blake3
+
+from p2p.errors import P2PError
+from p2p.shards.files import CHUNK_BYTES, parse_object, progress, write_whole
+from p2p.shards.headers import read_header
+from p2p.shards.manifest import MANIFEST, WEIGHT_FILE, FileRecord, Manifest
+from p2p.shards.store import Cache, Store
+
+log = logging.getLogger(__name__)
+
+REPAIR = "Copy or download it again, or run the same shard.py command again."
+
+# People do change these on purpose, for a longer context or another template.
+_EDITABLE = re.compile(r"(generation_|tokenizer_)?config\.json|.*\.(jinja|py)|chat_template\.json")
+_FOR_READERS = re.compile(r".*\.md|(licen[cs]e|notice|copying|use_policy).*", re.IGNORECASE)
+
+
+def hash_start(path: Path, size: int, advance: Callable[[int], object] = int) -> blake3:
+    """The hash of a file's first `size` bytes, ready to take more."""
+    digest = blake3()
+    with path.open("rb", buffering=0) as file:
+        while size and (chunk := file.read(min(size, CHUNK_BYTES))):
+            digest.update(chunk)
+            size -= len(chunk)
+            advance(len(chunk))
+    return digest
+
+
+def check_listing(store: Store, manifest: Manifest) -> None:
+    """What can be told without reading or downloading the files."""
+    for name, record in manifest.files.items():
+        if name not in store.sizes and not _FOR_READERS.fullmatch(name):
+            raise P2PError(f"{store.where(name)} is missing. {REPAIR}")
+        if WEIGHT_FILE.fullmatch(name) and store.sizes[name] != record.size:
+            for tensor in _lacking(store, manifest, name):
+                raise P2PError(f"{store.where(name)} lacks the tensor {tensor}. {REPAIR}")
+            raise P2PError(
+                f"{store.where(name)} has {store.sizes[name]} bytes "
+                f"and should have {record.size}. {REPAIR}"
+            )
+
+
+def _lacking(store: Store, manifest: Manifest, file: str) -> list[str]:
+    held = {tensor.name for tensor in read_header(store, file).tensors}
+    return [name for name, home in manifest.tensors.items() if home == file and name not in held]
+
+
+def check_side_file(store: Store, name: str, record: FileRecord) -> None:
+    path = store.folder / name
+    if _FOR_READERS.fullmatch(name):
+        return
+    size = path.stat().st_size
+    if FileRecord(size, hash_start(path, size).hexdigest()) == record:
+        return
+    if not _EDITABLE.fullmatch(name) or size == 0:
+        raise P2PError(f"{store.where(name)} is truncated or damaged. {REPAIR}")
+    if name.endswith(".json"):
+        parse_object(path.read_bytes(), store.where(name))
+    log.warning("%s was changed after the shard was made; using it as it is", store.where(name))
+
+
+def verify(store: Store, manifest: Manifest, cache: Cache) -> None:
+    """Check a shard whose files are all here. Weights are hashed once, and again if touched."""
+    check_listing(store, manifest)
+    unproven = {}
+    for name, record in manifest.files.items():
+        if not WEIGHT_FILE.fullmatch(name):
+            check_side_file(store, name, record)
+            continue
+        for tensor in _lacking(store, manifest, name):
+            raise P2PError(f"{store.where(name)} lacks the tensor {tensor}. {REPAIR}")
+        if not (proof := _proof(store.folder / name, record, cache)).exists():
+            unproven[name] = record, proof
+    if not unproven:
+        return
+    with progress(f"checking {store.name}", sum(r.size for r, _ in unproven.values())) as bar:
+        for name, (record, proof) in unproven.items():
+            if (
+                hash_start(store.folder / name, record.size, bar.update).hexdigest()
+                != record.blake3
+            ):
+                raise P2PError(
+                    f"{store.where(name)} is damaged: its hash is not the one in {MANIFEST}. "
+                    f"Delete {(store.folder / name).resolve()}. {REPAIR}"
+                )
+            with suppress(OSError):  # a read-only cache costs time, not correctness
+                write_whole(proof, b"")
+
+
+def _proof(path: Path, record: FileRecord, cache: Cache) -> Path:
+    """An empty file whose name says that `path`, as it is now, was found to have this hash."""
+    status = path.stat()
+    state = path.resolve(), status.st_size, status.st_mtime_ns, status.st_ctime_ns, record.blake3
+    return cache.own / "verified-v1" / hashlib.sha256(repr(state).encode()).hexdigest()[:32]
