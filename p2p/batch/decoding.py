@@ -1,6 +1,7 @@
 """From a path to text, however the file was saved."""
 
 import json
+import logging
 import os
 import sys
 from pathlib import Path
@@ -8,7 +9,10 @@ from typing import BinaryIO
 
 from p2p.errors import P2PError
 
+log = logging.getLogger(__name__)
+
 MAX_FILE_BYTES = 1 << 30
+_CHUNK_BYTES = 1 << 20
 
 _EXPORT = 'Export it as JSON Lines with a "prompt" key, or as text with one prompt a line.'
 _OTHER_SUFFIXES = {".csv", ".tsv", ".yaml", ".yml", ".toml", ".xml", ".html"}
@@ -46,17 +50,19 @@ def _refuse_suffix(path: str, name: str) -> None:
 
 
 def _read_bytes(file: BinaryIO, name: str) -> bytearray:
+    if file.isatty():
+        log.warning("Type the prompts, one a line, then press Ctrl-D.")
     data = bytearray()
     size = os.fstat(file.fileno()).st_size  # 0 for a pipe
-    # A terminal reports its end of input once, so a short read is the last.
+    ended = False
     while max(size, len(data)) <= MAX_FILE_BYTES:
-        data += (chunk := file.read(1 << 20))
-        if len(chunk) < 1 << 20:
-            size = len(data)
-            break
-    if max(size, len(data)) > MAX_FILE_BYTES:
-        raise P2PError(f"{name} is larger than {MAX_FILE_BYTES >> 20} MiB. Split it into runs.")
-    return data
+        if ended:
+            return data
+        chunk = file.read(_CHUNK_BYTES)
+        data += chunk
+        # A terminal reports its end of input only once, so a short read is the last.
+        ended = len(chunk) < _CHUNK_BYTES
+    raise P2PError(f"{name} is larger than {MAX_FILE_BYTES >> 20} MiB. Split it into runs.")
 
 
 def _decode(data: bytearray, name: str) -> str:

@@ -20,8 +20,10 @@ def _message(name: str, value: Any) -> dict[str, Any]:
             found = v.show_all(message) or "nothing"
             raise BadValue(f'"{name}" has no "{key}" (found {found}).')
     # Many chat templates leave out, without a word, a message whose role they do not know.
-    if message["role"] not in ROLES:
+    role = v.string(f"{name}.role", message["role"]).strip().lower()
+    if role not in ROLES:
         raise v.wrong(f"{name}.role", f"one of {v.show_all(ROLES)}", message["role"])
+    del message["role"]
     if "tool_calls" in message:
         v.list_of(v.mapping)(f"{name}.tool_calls", message["tool_calls"])
     content = message.get("content", "")
@@ -29,7 +31,7 @@ def _message(name: str, value: Any) -> dict[str, Any]:
         message["content"] = v.list_of(_part, empty=False)(f"{name}.content", content)
     elif not isinstance(content, str):
         raise v.wrong(f"{name}.content", "a string or a list of text parts", content)
-    return v.finite(message)
+    return {"role": role, **v.finite(message)}
 
 
 def _part(name: str, value: Any) -> dict[str, str]:

@@ -68,7 +68,7 @@ class StreamOutput:
             with Path(os.devnull).open("wb") as nowhere:
                 os.dup2(nowhere.fileno(), self._stream.fileno())
             if error.errno == errno.EPIPE:
-                raise OutputClosed(f"{self._name} was closed before the last result.") from None
+                raise OutputClosed(f"{self._name} was closed before the last line.") from None
             raise cannot_write(self._name, error) from None
 
     def _send(self, data: bytes) -> None:

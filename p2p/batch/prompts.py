@@ -11,7 +11,7 @@ from p2p.batch.decoding import read_text
 from p2p.batch.escaping import json_line
 from p2p.batch.messages import check_messages
 from p2p.batch.rows import MAX_DEPTH, Row, split_rows
-from p2p.batch.sampling import KEYS, check_sampling
+from p2p.batch.sampling import KEYS, REFUSED, check_sampling
 from p2p.batch.values import BadValue
 from p2p.errors import P2PError
 
@@ -21,6 +21,7 @@ _INPUTS = ("prompt", "messages")
 # Objects that hold nothing but sampling values.
 _SAMPLING_GROUPS = ("sampling_params", "sampling", "extra_body")
 _SETTINGS = (*KEYS, *_SAMPLING_GROUPS)
+_TAKEN = frozenset((*KEYS, *REFUSED))
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -42,7 +43,8 @@ class Request:
 
     def to_json(self) -> str:
         """A row that reads back as this request."""
-        return json_line({"id": self.id, **self.input, **self.sampling, **self.extra})
+        sampling = dict(sorted(self.sampling.items()))
+        return json_line({"id": self.id, **self.input, **sampling, **self.extra})
 
 
 def read_requests(path: str, *, chat: bool = False) -> list[Request]:
@@ -152,7 +154,7 @@ def _take_input(row: dict[str, Any]) -> tuple[str | None, list[dict[str, Any]] |
 
 
 def _take_sampling(row: dict[str, Any]) -> dict[str, Any]:
-    sampling = {key: row.pop(key) for key in list(row) if key in KEYS}
+    sampling = {key: row.pop(key) for key in list(row) if key in _TAKEN}
     for group in _SAMPLING_GROUPS:
         if (values := row.pop(group, None)) is not None:
             sampling = _merged(sampling, v.mapping(group, values))

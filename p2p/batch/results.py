@@ -5,7 +5,7 @@ import os
 import stat
 import sys
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -15,7 +15,7 @@ from p2p.batch.outputs import FileOutput, OutputClosed, StreamOutput, cannot_wri
 from p2p.batch.prompts import Request
 from p2p.errors import P2PError
 
-__all__ = ["Completion", "OutputClosed", "ResultWriter"]
+__all__ = ["Completion", "OutputClosed", "ResultWriter", "print_requests"]
 
 log = logging.getLogger(__name__)
 
@@ -64,12 +64,15 @@ class ResultWriter:
         *,
         prompt_tokens: int,
         prompt_logprobs: list | None = None,
+        prompt_token_id_logprobs: list[list[float]] | None = None,
     ) -> None:
         records = []
         for completion in sorted(completions, key=lambda each: each.index):
             record = _record(self._requests[position], completion, prompt_tokens)
             if prompt_logprobs is not None:
                 record["prompt_logprobs"] = prompt_logprobs
+            if prompt_token_id_logprobs is not None:
+                record["prompt_token_id_logprobs"] = prompt_token_id_logprobs
             records.append(record)
         self._put(position, records)
 
@@ -81,11 +84,20 @@ class ResultWriter:
         if position not in self._open_positions:
             raise ValueError(f"request {position} has a result already, or does not exist")
         self._open_positions.remove(position)
+        # Last on its line, so that a line that was cut short lacks it.
+        records = [record | {"version": FORMAT_VERSION} for record in records]
         if self._output.is_terminal:
             text = "".join(_readable(record, len(records)) for record in records)
         else:
             text = "".join(json_line(record) + "\n" for record in records)
         self._output.put(position, text)
+
+
+def print_requests(requests: Sequence[Request], *, input_path: str | None = None) -> None:
+    """Print rows that read back as `requests`. Unlike `print`, this is UTF-8 in any locale."""
+    with closing(_open_output(None, input_path)) as output:
+        for position, request in enumerate(requests):
+            output.put(position, request.to_json() + "\n")
 
 
 def _record(request: Request, completion: Completion, prompt_tokens: int) -> dict[str, Any]:
@@ -103,7 +115,7 @@ def _record(request: Request, completion: Completion, prompt_tokens: int) -> dic
         record["logprobs"] = completion.logprobs
     if request.extra:
         record["extra"] = request.extra
-    return record | {"version": FORMAT_VERSION}
+    return record
 
 
 def _readable(record: dict[str, Any], siblings: int) -> str:
@@ -119,7 +131,7 @@ def _readable(record: dict[str, Any], siblings: int) -> str:
         lines.append(record["completion"])
         lines += [
             f"{key}: {json_line(record[key])}"
-            for key in ("logprobs", "prompt_logprobs")
+            for key in ("logprobs", "prompt_logprobs", "prompt_token_id_logprobs")
             if key in record
         ]
         lines.append(f"({record['finish_reason']}; tokens: {record['completion_tokens']})")

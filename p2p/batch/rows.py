@@ -151,6 +151,10 @@ class _JsonRows:
             return f"a control character must be written as {show(found[0])}"
         if found[0] == "#" or found in ("//", "/*"):
             return "JSON has no comments"
+        if found == "``":
+            return "remove the Markdown fence around the rows"
+        if found[0] in "]}" and self._text[start : error.pos].rstrip().endswith(","):
+            return f'remove the comma before "{found[0]}"'
         if found[0] in "'\u201c\u201d":
             return "strings need straight double quotes"
         if error.pos == start and found[0] == ",":

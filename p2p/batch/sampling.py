@@ -81,6 +81,7 @@ FIELDS: dict[str, Check] = {
     "logprob_token_ids": v.list_of(_token_id),
     "prompt_logprobs": _logprobs,
     "prompt_logprob_start": _count,
+    "prompt_logprob_token_ids": v.list_of(v.list_of(v.integer(-1, v.MAX_TOKEN_ID)), empty=False),
     "flat_logprobs": v.boolean,
     "detokenize": v.boolean,
     "skip_special_tokens": v.boolean,
@@ -114,12 +115,23 @@ REFUSED = {
         ("tools", "tool_choice", "chat_template", "chat_template_kwargs"),
         'apply the chat template yourself and send the text as "prompt"',
     ),
-    "prompt_logprob_token_ids": 'results have no place for its scores; use "prompt_logprobs"',
+    "temp": 'write "temperature"',
     "truncate_prompt_tokens": "shorten the prompt",
     "do_sample": 'use "temperature": 0 for greedy output',
 }
 
-KEYS = (*FIELDS, *ALIASES, *structured.SPELLINGS, *REFUSED)
+# The value with which a refused key asks for nothing.
+NO_EFFECT = {
+    "best_of": 1,
+    "use_beam_search": False,
+    "num_beams": 1,
+    "do_sample": True,
+    "tools": [],
+    "tool_choice": "none",
+    "chat_template_kwargs": {},
+}
+
+KEYS = (*FIELDS, *ALIASES, *structured.SPELLINGS)
 
 # The variable with which vLLM caps a value (or a list's length), and its default.
 CAPS = {
@@ -129,6 +141,7 @@ CAPS = {
     "bad_words": ("VLLM_MAX_NUM_BAD_WORDS", 128),
 }
 GREEDY_BELOW = 1e-5
+MAX_LOGPROB_TOKEN_IDS = 256
 
 
 def check_sampling(values: Mapping[str, Any], where: str) -> dict[str, Any]:
@@ -144,6 +157,8 @@ def check_sampling(values: Mapping[str, Any], where: str) -> dict[str, Any]:
     spelled: dict[str, str] = {}
     with v.located(where):
         for key, value in given.items():
+            if key in NO_EFFECT and value == NO_EFFECT[key]:
+                continue
             name, check = _field(key)
             if (plain := check(key, value)) is None:
                 continue
@@ -196,9 +211,12 @@ def _check_clashes(checked: dict[str, Any]) -> None:
         )
     if checked.get("stop") and not checked.get("detokenize", True):
         raise BadValue('"stop" needs text, so "detokenize" cannot be false. Use "stop_token_ids".')
-    if "prompt_logprob_start" in checked and "prompt_logprobs" not in checked:
+    scores_prompt = "prompt_logprobs" in checked or "prompt_logprob_token_ids" in checked
+    if "prompt_logprob_start" in checked and not scores_prompt:
         raise BadValue('"prompt_logprob_start" needs "prompt_logprobs".')
     if "logprob_token_ids" in checked:
         count = len(checked["logprob_token_ids"])
+        if count > MAX_LOGPROB_TOKEN_IDS:
+            raise BadValue(f'"logprob_token_ids" has more than {MAX_LOGPROB_TOKEN_IDS} ids.')
         if checked.get("logprobs", count) != count:
             raise BadValue('"logprobs" and "logprob_token_ids" disagree. Keep one of them.')

@@ -161,6 +161,8 @@ def near_miss(key: str, known: tuple[str, ...]) -> str | None:
         meant = _letters(name)
         if len(meant) <= 2 or abs(len(typed) - len(meant)) > 2:
             continue
+        if len(set(typed) ^ set(meant)) > 4:  # A quick way to tell that two edits cannot do.
+            continue
         distance = _edits(typed, meant)
         if len(meant) <= 4:
             swapped = distance == 1 and sorted(typed) == sorted(meant)
