@@ -52,11 +52,15 @@ class Checkpoint:
     def side_files(self) -> list[str]:
         """The config, tokenizer, templates, licence and remote code."""
         names = filter(_SIDE_FILE.fullmatch, self.store.sizes)
-        return [name for name in names if not name.endswith(".index.json")]
+        return [name for name in names if not name.endswith((".index.json", "trainer_state.json"))]
 
     def read_side_file(self, name: str) -> bytes:
         data = self.store.read_whole(name, MAX_SIDE_FILE_BYTES)
         return as_utf8(data) if name.endswith(".json") else data
+
+    def check_side_files(self) -> None:
+        for name in self.side_files:
+            self.store.check_size(name, MAX_SIDE_FILE_BYTES)
 
     @cached_property
     def dtype(self) -> str:

@@ -142,6 +142,7 @@ class Repo(Store):
                     if (failures := failures + 1) == ATTEMPTS:
                         raise
                     log.warning("%s: %s; trying again", self.where(file), type(error).__name__)
+                    yield b""  # lets a caller that was interrupted meanwhile stop
                     time.sleep(2 ** (failures - 1) - 1)
 
     def _request(self, file: str, start: int, stop: int) -> Iterator[bytes]:

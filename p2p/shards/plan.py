@@ -25,6 +25,15 @@ def kv_sources(config: Config) -> dict[int, int]:
     count = config.num_layers
     if config.text.get("use_cla") and (group := config.number("cla_share_factor")):
         return {layer: layer - layer % group for layer in range(count) if layer % group}
+    if stated := config.per_layer("kv_source_layers"):
+        sources = {layer: int(text) for layer, text in enumerate(stated) if text.isdecimal()}
+        return {layer: source for layer, source in sources.items() if source < layer}
+    if isinstance(listed := config.text.get("kv_source_layer_ids"), list):
+        # Layers with a compressed cache read that of the nearest source at or below them.
+        ratios = config.text.get("compress_ratios")
+        nearest = accumulate((layer if layer in listed else -1 for layer in range(count)), max)
+        uses = zip(nearest, ratios if isinstance(ratios, list) else [], strict=False)
+        return {at: source for at, (source, ratio) in enumerate(uses) if ratio and -1 < source < at}
     own = max(count - (config.number("num_kv_shared_layers") or 0), 0)
     kinds = config.per_layer("layer_types") or [""] * count
     latest = {kind: layer for layer, kind in enumerate(kinds[:own])}
@@ -78,10 +87,10 @@ def balance(layout: Layout, config: Config, shares: Sequence[float]) -> Split:
         stops = [count] if is_last else edges[stage + 1 : len(edges) - stages + stage + 1]
         reached = {}
         for stop in stops:
+            sizes = {start: extra + below[stop] - below[start] for start in best if start < stop}
             peak, squares, start = min(
-                (max(peak, size / share), squares + size * size / share, start)
-                for start, (peak, squares, _) in best.items()
-                if start < stop and (size := extra + below[stop] - below[start]) >= 0
+                (max(best[start][0], size / share), best[start][1] + size * size / share, start)
+                for start, size in sizes.items()
             )
             reached[stop] = peak, squares, (*best[start][2], stop - start)
         best = reached
@@ -104,9 +113,10 @@ def kv_bytes_per_token(layout: Layout, config: Config, dtype: str, layers: range
     kinds = config.per_layer("layer_types", "layers_block_type", "hybrid_override_pattern")
 
     def has_cache(layer: int) -> bool:
-        names = " ".join(tensor.name for tensor in layout.layers[layer])
         if kinds:
             return kinds[layer] not in _WITHOUT_KV
+        # A_log is a parameter of state-space layers, which some models pair with attention.
+        names = " ".join(tensor.name for tensor in layout.layers[layer])
         return "A_log" not in names or ".self_attn." in names
 
     borrowers = kv_sources(config)

@@ -66,12 +66,15 @@ class Store:
         """A small part of a large file."""
         return b"".join(self.stream(file, start, size))
 
-    def read_whole(self, file: str, limit: int) -> bytes:
+    def check_size(self, file: str, limit: int) -> None:
         if self.sizes[file] > limit:
             raise P2PError(
                 f"{self.where(file)} is {size_text(self.sizes[file])}; "
                 f"the limit for such a file is {size_text(limit)}."
             )
+
+    def read_whole(self, file: str, limit: int) -> bytes:
+        self.check_size(file, limit)
         self.fetch([file])
         return (self.folder / file).read_bytes()
 
@@ -92,8 +95,10 @@ def open_store(model: str, revision: str | None, cache: Cache, part: str | None 
     path = Path(model).expanduser()
     if model and path.is_dir():
         shards = sorted(p.name for p in path.glob("shard_[0-9]*") if p.is_dir())
-        if part is None or not shards or (path / "config.json").exists():
+        if not shards or (path / "config.json").exists():
             return open_folder(path)
+        if part is None:
+            raise P2PError(f"{model} holds shards. Give the whole model that they were cut from.")
         if part not in shards:
             raise P2PError(
                 f"{model} has no {part} (it has {', '.join(shards)}). "
@@ -102,6 +107,8 @@ def open_store(model: str, revision: str | None, cache: Cache, part: str | None 
         return open_folder(path / part)
     if path.is_file():
         raise P2PError(f"{model} is a file. Give the model's folder, the one with config.json.")
+    if re.fullmatch(r"shard_[0-9]+", path.name):
+        raise P2PError(f"there is no folder {model}. Copy that shard here, or run shard.py.")
     if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", model):
         raise P2PError(f"{model!r} is neither a folder nor a Hub name such as USER/MODEL.")
 

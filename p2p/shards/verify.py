@@ -41,17 +41,18 @@ def check_listing(store: Store, manifest: Manifest) -> None:
         if name not in store.sizes and not _FOR_READERS.fullmatch(name):
             raise P2PError(f"{store.where(name)} is missing. {REPAIR}")
         if WEIGHT_FILE.fullmatch(name) and store.sizes[name] != record.size:
-            for tensor in _lacking(store, manifest, name):
-                raise P2PError(f"{store.where(name)} lacks the tensor {tensor}. {REPAIR}")
+            _check_tensors(store, manifest, name)  # may have more to say than the sizes do
             raise P2PError(
                 f"{store.where(name)} has {store.sizes[name]} bytes "
                 f"and should have {record.size}. {REPAIR}"
             )
 
 
-def _lacking(store: Store, manifest: Manifest, file: str) -> list[str]:
+def _check_tensors(store: Store, manifest: Manifest, file: str) -> None:
     held = {tensor.name for tensor in read_header(store, file).tensors}
-    return [name for name, home in manifest.tensors.items() if home == file and name not in held]
+    for name, home in manifest.tensors.items():
+        if home == file and name not in held:
+            raise P2PError(f"{store.where(file)} lacks the tensor {name}. {REPAIR}")
 
 
 def check_side_file(store: Store, name: str, record: FileRecord) -> None:
@@ -76,8 +77,7 @@ def verify(store: Store, manifest: Manifest, cache: Cache) -> None:
         if not WEIGHT_FILE.fullmatch(name):
             check_side_file(store, name, record)
             continue
-        for tensor in _lacking(store, manifest, name):
-            raise P2PError(f"{store.where(name)} lacks the tensor {tensor}. {REPAIR}")
+        _check_tensors(store, manifest, name)
         if not (proof := _proof(store.folder / name, record, cache)).exists():
             unproven[name] = record, proof
     if not unproven:

@@ -226,8 +226,8 @@ class _Copier:
                 self._save()
         finally:
             self.stopping.set()
-            self._save()
             pool.shutdown(cancel_futures=True)
+            self._save()
 
     def _save(self) -> None:
         with self.lock:
