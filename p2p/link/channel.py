@@ -4,13 +4,14 @@ import queue
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from types import TracebackType
 from typing import Any, Generic, TypeVar, overload
 
 from p2p.errors import P2PError
 from p2p.link.mesh import Mesh
-from p2p.link.options import LinkOptions
+from p2p.link.options import LinkError, LinkOptions
 from p2p.ring import messages
 from p2p.ring.messages import Abort, Finish, Message, ProtocolError
 
@@ -36,23 +37,29 @@ class Channel:
         """`on_failure` is called once, from any thread, with the first reason for giving up."""
         self.rank = options.rank
         self.stages = options.world_size
+        self._neighbours = options.linked_ranks
         self._on_failure = on_failure
         self._inbox: queue.SimpleQueue[Received[Any] | None] = queue.SimpleQueue()
         self._lock = threading.Lock()
         self._failure: str | None = None
-        self._ended = False
+        self._joined = self._ended = False
         self._mesh = Mesh(options, self._on_frame, self._on_lost)
 
     def join(self) -> None:
-        self._mesh.join()
+        try:
+            self._mesh.join()
+        except LinkError:
+            self.check()
+            raise
+        self._joined = True
 
     def send(self, rank: int, message: Message) -> None:
         self._mesh.send(rank, *messages.encode(message))
 
     def tell_neighbours(self, message: Message) -> None:
-        around = {0, self.rank - 1, (self.rank + 1) % self.stages}
-        for rank in set(range(self.stages) if self.rank == 0 else around) - {self.rank}:
-            self.send(rank, message)
+        for rank in self._neighbours:
+            with suppress(KeyError):  # a stage that gives up early may lack some of its links
+                self.send(rank, message)
 
     @overload
     def receive(self, kind: type[M], /) -> Received[M]: ...
@@ -81,6 +88,8 @@ class Channel:
         if self._end(Abort(reason), reason):
             self._inbox.put(None)
             self._on_failure(reason)
+            if not self._joined:
+                self._mesh.close()
 
     def _end(self, farewell: Abort | Finish, failure: str | None = None) -> bool:
         with self._lock:
@@ -104,7 +113,7 @@ class Channel:
             self._inbox.put(Received(sender, message, arrived))
 
     def _on_lost(self, rank: int, reason: str) -> None:
-        self.fail(f"rank {rank} is gone: {reason} (seen from rank {self.rank}).")
+        self.fail(f"rank {rank} is gone: it {reason}.")
 
     def __enter__(self) -> "Channel":
         return self

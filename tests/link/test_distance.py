@@ -1,0 +1,75 @@
+"""Links between hosts of an emulated network."""
+
+import time
+
+from p2p.bench.network import Network
+from tests.link.stages import eventually, seed_id
+from tests.support.relay import running_relay
+
+
+def pair(spawn, network, address=True, **fields):
+    stages = []
+    for rank in (0, 1):
+        peer = seed_id(1 - rank) + (f"@{network.address(1 - rank)}:4000" if address else "")
+        options = {"rank": rank, "world_size": 2, "seed": rank, "peers": peer, "relay": "off"}
+        stages.append(spawn(prefix=network.prefix(rank), port=4000, **options | fields))
+    for stage in stages:
+        stage.expect("joined")
+    return stages
+
+
+def test_hosts_50_ms_apart_link_directly_and_report_the_round_trip(spawn):
+    with Network(rtt_s=0.05) as network:
+        first, second = pair(spawn, network)
+        echo = first.ask("echo", 1, 300_000)
+        assert echo["same"] and echo["seconds"] >= 0.05
+        status = first.ask("status", 1)
+        assert status["direct"] and 0.049 <= status["rtt_s"] < 0.5
+        assert "link from rank 0 to rank 1: direct, round trip" in first.log.read_text()
+        assert first.finish() == 0
+        assert second.expect("lost")["reason"] == "closed its link cleanly"
+
+
+def test_frames_survive_jitter_and_loss(spawn):
+    with Network(rtt_s=0.01, jitter_s=0.005, loss=0.03) as network:
+        first, _ = pair(spawn, network)
+        assert all(first.ask("echo", 1, 20_000)["same"] for _ in range(5))
+
+
+def test_a_frame_that_takes_longer_than_the_silence_timeout_is_no_death(spawn):
+    with Network(rtt_s=0.02, bits_per_s=2e6) as network:
+        first, second = pair(spawn, network, silence_timeout_s=1.5)
+        started = time.monotonic()
+        first.tell("send", 1, 800_000)
+        assert second.expect("frame")["size"] == 800_000
+        assert time.monotonic() - started > 3
+        assert first.events.empty()
+
+
+def test_a_short_cut_loses_nothing_and_a_long_one_is_reported_at_both_ends(spawn):
+    with Network(rtt_s=0.01) as network:
+        first, second = pair(spawn, network, silence_timeout_s=2)
+        network.cut(1)
+        first.tell("send", 1, 1000)
+        time.sleep(0.3)
+        assert second.events.empty()
+        network.restore()
+        assert second.expect("frame")["size"] == 1000
+        network.cut(1)
+        for stage in (first, second):
+            assert stage.expect("lost")["reason"] == "has been silent for 2 s"
+
+
+def test_bare_ids_meet_through_a_relay_and_go_direct_once_they_can(spawn):
+    with (
+        Network(hosts=3, rtt_s=0.01) as network,
+        running_relay(network.address(2), network.prefix(2)) as url,
+    ):
+        network.cut(0, 1)
+        first, _ = pair(spawn, network, address=False, relay=url, silence_timeout_s=3)
+        assert first.ask("echo", 1, 300_000)["same"]
+        assert not first.ask("status", 1)["direct"]
+        assert "rank 1: relayed, round trip" in first.log.read_text()
+        network.restore()
+        eventually(lambda: "rank 1: direct, round trip" in first.log.read_text())
+        assert first.ask("echo", 1, 300_000)["same"]
