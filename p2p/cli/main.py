@@ -2,11 +2,13 @@
 
 import argparse
 import importlib
-import logging
+import signal
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
+from p2p import logs
+from p2p.dotenv import load_hub_variables
 from p2p.errors import P2PError
 
 # Each is a module of this package with `add_arguments(parser)` and `run(args)`.
@@ -29,6 +31,19 @@ def with_dashes(argv: Sequence[str]) -> list[str]:
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = with_dashes(sys.argv[1:] if argv is None else argv)
+    try:
+        _run(words)
+    except P2PError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt as interrupt:
+        print("interrupted", file=sys.stderr)
+        return 128 + (interrupt.args[0] if interrupt.args else signal.SIGINT)
+    return 0
+
+
+def _run(words: list[str]) -> None:
+    load_hub_variables()
     parser = argparse.ArgumentParser(prog="p2p", allow_abbrev=False)
     parser.add_argument("--version", action="version", version=version("p2p-vllm"))
     commands = parser.add_subparsers(dest="command", required=True)
@@ -39,16 +54,10 @@ def main(argv: Sequence[str] | None = None) -> int:
             module.add_arguments(command)
     args = parser.parse_args(words)
 
-    log = logging.getLogger("p2p")
-    if not log.handlers:
-        log.addHandler(logging.StreamHandler())
-        log.setLevel(logging.INFO)
-    try:
-        module.run(args)
-    except P2PError as error:
-        print(f"error: {error}", file=sys.stderr)
-        return 1
-    except KeyboardInterrupt:
-        print("interrupted", file=sys.stderr)
-        return 130
-    return 0
+    logs.configure()
+    signal.signal(signal.SIGTERM, _interrupt)
+    module.run(args)
+
+
+def _interrupt(number: int, _frame: object) -> None:
+    raise KeyboardInterrupt(number)

@@ -1,0 +1,156 @@
+"""`p2p generate`: run a stage; on rank 0, answer the prompts."""
+
+import argparse
+import logging
+import os
+import time
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tqdm import tqdm
+
+from p2p import logs
+from p2p.batch.prompts import Request, read_requests, requests_from_texts
+from p2p.batch.results import ResultWriter, print_requests
+from p2p.batch.sampling import check_sampling
+from p2p.cli import flags
+from p2p.errors import P2PError
+from p2p.pipeline import devices, local, process, rank
+from p2p.settings import DEFAULT_MODEL, Settings
+
+if TYPE_CHECKING:
+    from p2p.engine.generator import Generator
+
+log = logging.getLogger(__name__)
+
+EXAMPLE_PROMPT = "Why is the sky blue? Answer in two sentences."
+EXAMPLE_SAMPLING = {"temperature": 0.2, "max_tokens": 256}
+_ERRORS_SHOWN = 10
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("prompts and results", "With no prompt, an example runs.")
+    source = group.add_mutually_exclusive_group().add_argument
+    source("--prompts", metavar="TEXT", nargs="+", action="extend")
+    source("--prompt-file", metavar="FILE", help="JSON, JSON Lines or plain text; - is stdin")
+    add = group.add_argument
+    add("--chat", action="store_const", const=True, help="apply the chat template to each prompt")
+    add("--output-file", metavar="FILE", type=Path, help="JSON Lines (default: print them)")
+    add("--dry-run", action="store_true", help="print the parsed requests and start nothing")
+    flags.add_sampling_flags(parser)
+    flags.add_ring_flags(parser)
+    flags.add_model_flags(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    settings = flags.settings_from(args)
+    if settings.stages is None:
+        is_ring = settings.link_options.world_size > 1
+        logs.configure(settings.log_level, settings.rank if is_ring else None)
+    else:
+        logs.configure(settings.log_level, 0 if settings.stages > 1 else None)
+
+    if settings.stages is None and settings.rank > 0 and not args.dry_run:
+        _follow(args, settings)
+        return
+    requests, sampling = _requests(args, settings)
+    if args.dry_run:
+        print_requests(requests, input_path=args.prompt_file)
+        return
+    writer = ResultWriter(requests, args.output_file, input_path=args.prompt_file)
+    with writer, _lead(settings) as generator:
+        answered = _record(generator, requests, sampling, writer)
+    if not answered:
+        raise P2PError("no prompt could be answered.")
+
+
+def _follow(args: argparse.Namespace, settings: Settings) -> None:
+    given = [n for n in ("prompts", "prompt_file", "output_file") if getattr(args, n) is not None]
+    given += [*settings.sampling, *(n for n in ("chat", "steps_in_flight") if getattr(settings, n))]
+    if given:
+        names = ", ".join("--" + name.replace("_", "-") for name in given)
+        log.warning("ignoring %s: rank 0 owns the requests and writes the results", names)
+    process.stop_with_uv()
+    rank.follow(settings, _take_gpu(settings))
+    log.info("done")
+
+
+def _lead(settings: Settings) -> AbstractContextManager["Generator"]:
+    process.stop_with_uv()
+    if settings.stages is None:
+        return rank.lead(settings, _take_gpu(settings))
+    if settings.stages == 1:
+        return rank.lead(settings.model_copy(update={"rank": 0, "world_size": 1}), devices.Share())
+    return local.lead_locally(settings, settings.stages)
+
+
+def _take_gpu(settings: Settings) -> devices.Share:
+    wanted = settings.engine_options.get("tensor_parallel_size")
+    count = wanted if isinstance(wanted, int) else 1
+    share = devices.pick(devices.visible_gpus(), settings.local_rank, count)
+    share.take()
+    return share
+
+
+def _requests(args: argparse.Namespace, settings: Settings) -> tuple[list[Request], dict[str, Any]]:
+    """The requests, and the sampling values for whatever a row leaves out."""
+    sampling = check_sampling(settings.sampling, "the sampling flags")
+    if args.prompt_file is not None:
+        requests = read_requests(args.prompt_file, chat=settings.chat)
+    elif args.prompts is not None:
+        requests = requests_from_texts(args.prompts, chat=settings.chat)
+    else:
+        log.info("no --prompts or --prompt-file: running an example")
+        chat = settings.chat or settings.model == DEFAULT_MODEL
+        requests = requests_from_texts([EXAMPLE_PROMPT], chat=chat)
+        sampling = EXAMPLE_SAMPLING | sampling
+    for request in requests:
+        if request.sampling:
+            check_sampling(sampling | request.sampling, f"{request.where}, with the sampling flags")
+    return requests, sampling
+
+
+def _record(
+    generator: "Generator", requests: list[Request], sampling: dict[str, Any], writer: ResultWriter
+) -> int:
+    """Write the answers as they come, and report the rate. Returns how many were answered."""
+    started = time.perf_counter()
+    failed = prompt_tokens = tokens = 0
+    # A log file gets a line now and then, not one for every answer.
+    interval_s = 0.1 if os.isatty(2) else 30
+    with tqdm(total=len(requests), unit="prompt", mininterval=interval_s) as bar:
+        for answer in generator.generate(requests, sampling):
+            if answer.error is None:
+                writer.finish(
+                    answer.position,
+                    answer.completions,
+                    prompt_tokens=answer.prompt_tokens,
+                    prompt_logprobs=answer.prompt_logprobs,
+                    prompt_token_id_logprobs=answer.prompt_token_id_logprobs,
+                )
+            else:
+                writer.fail(answer.position, answer.error)
+                failed += 1
+                if failed <= _ERRORS_SHOWN:
+                    log.warning("%s: %s", requests[answer.position].where, answer.error)
+            prompt_tokens += answer.prompt_tokens
+            tokens += sum(len(completion.token_ids) for completion in answer.completions)
+            elapsed_s = time.perf_counter() - started
+            bar.set_postfix_str(f"{tokens / elapsed_s:.1f} tokens/s", refresh=False)
+            bar.update()
+    if failed:
+        log.warning("%d of %d prompts have an error record", failed, len(requests))
+    if ring := generator.ring:
+        log.info("most steps in flight: %d", ring.most_in_flight)
+        if ring.preemptions:
+            log.warning(
+                "requests were preempted and computed again %d times, for lack of KV cache on "
+                "rank %d. Fewer layers there, or a lower --max-num-seqs, would be faster.",
+                *(ring.preemptions, ring.tightest_stage()),
+            )
+    log.info(
+        "generated %d tokens from %d prompt tokens in %.1f s: %.1f tokens/s",
+        *(tokens, prompt_tokens, elapsed_s, tokens / elapsed_s),
+    )
+    return len(requests) - failed

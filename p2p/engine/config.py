@@ -1,0 +1,59 @@
+"""Builds vLLM's configuration for one stage."""
+
+import dataclasses
+import difflib
+from collections.abc import Mapping
+from typing import Any
+
+from vllm.config import VllmConfig
+from vllm.engine.arg_utils import EngineArgs
+from vllm.usage.usage_lib import UsageContext
+
+from p2p.engine import loader, patches
+from p2p.engine.executor import RingExecutor
+from p2p.engine.scheduler import RingScheduler
+from p2p.errors import P2PError
+from p2p.ring.messages import Scalar
+from p2p.ring.options import ADOPTED
+from p2p.shards.locate import StageWeights
+
+
+def build_config(weights: StageWeights, stages: int, options: Mapping[str, Any]) -> VllmConfig:
+    known = [field.name for field in dataclasses.fields(EngineArgs)]
+    for name in options.keys() - known:
+        hint = "".join(f" Did you mean {m}?" for m in difflib.get_close_matches(name, known, 1))
+        raise P2PError(f"vLLM has no engine option {name}.{hint}")
+
+    # Requests are text, so no stage needs to build a vision or audio tower.
+    arguments: dict[str, Any] = {"language_model_only": True, **options}
+    if stages > 1:
+        patches.allow_many_steps_in_flight()
+        arguments |= {
+            "pipeline_parallel_size": stages,
+            "distributed_executor_backend": RingExecutor,
+            "scheduler_cls": RingScheduler,
+            "async_scheduling": False,
+            "pp_microbatch_min_tokens": 0,
+        }
+    if stages > 1 or not loader.is_plain_folder(weights):
+        arguments["load_format"] = loader.register(weights)
+    args = EngineArgs(model=str(weights.folder), **arguments)
+    config = args.create_engine_config(UsageContext.LLM_CLASS)
+    if config.model_config.runner_type != "generate":
+        architecture = config.model_config.architecture
+        raise P2PError(f"{architecture} does not generate text: vLLM runs it as a pooling model.")
+    return config
+
+
+def model_wide(config: VllmConfig, options: Mapping[str, Any]) -> dict[str, Scalar]:
+    """The options that the other stages adopt, with each default that depends on the device."""
+    return {name: value for name, value in options.items() if name in ADOPTED} | {
+        "dtype": str(config.model_config.dtype).removeprefix("torch."),
+        "max_model_len": config.model_config.max_model_len,
+        "max_num_seqs": config.scheduler_config.max_num_seqs,
+        "max_num_batched_tokens": config.scheduler_config.max_num_batched_tokens,
+        "enable_chunked_prefill": config.scheduler_config.enable_chunked_prefill,
+        "enable_prefix_caching": config.cache_config.enable_prefix_caching,
+        # None lets a stage that cannot have it say so, which then turns it off for all.
+        "enable_extensible_kv_cache": config.cache_config.enable_extensible_kv_cache and None,
+    }

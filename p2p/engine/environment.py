@@ -1,0 +1,59 @@
+"""The variables that vLLM reads. Set them before it is imported; this module does not import it."""
+
+import contextlib
+import logging
+import os
+from functools import partial
+from pathlib import Path
+
+from p2p.engine import cpu
+
+_DEFAULTS = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_RAISE_ON_LOGIT_NANS": "1",
+    "VLLM_LOGGING_STREAM": "ext://sys.stderr",
+    # A stage's torch.distributed world never leaves its machine.
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+}
+
+# Warnings that every run would print and no user can act on: the logger, and the text.
+_NOISE = {
+    "vllm.config.scheduler": "Using custom scheduler class",
+    "torch.utils.cpp_extension": "No CUDA runtime is found",
+    # The engine's whole state, after a failure that has its own message.
+    "vllm.logging_utils.dump_input": "",
+}
+
+
+def prepare(rank: int, split: tuple[int, ...], log_level: str | None) -> None:
+    for name, value in _DEFAULTS.items():
+        os.environ.setdefault(name, value)
+    if log_level is None:
+        os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
+    else:
+        os.environ["VLLM_LOGGING_LEVEL"] = log_level.upper()
+    if log_level != "debug":
+        for name, text in _NOISE.items():
+            logging.getLogger(name).addFilter(partial(_lacks, text))
+    if len(split) > 1:
+        os.environ["VLLM_PP_LAYER_PARTITION"] = ",".join(map(str, split))
+        os.environ["VLLM_CACHE_ROOT"] = str(_stage_cache(rank, len(split)))
+    cpu.prepare_environment()
+
+
+def _lacks(text: str, record: logging.LogRecord) -> bool:
+    return text not in str(record.msg)
+
+
+def _stage_cache(rank: int, stages: int) -> Path:
+    """A cache of the stage's own, so that it can never load another stage's compiled graphs."""
+    caches = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
+    root = Path(os.environ.get("VLLM_CACHE_ROOT") or caches / "vllm").expanduser()
+    own = root / "p2p" / f"stage_{rank}_of_{stages}"
+    # What vLLM learnt about an architecture is the same for all, and takes seconds to learn.
+    with contextlib.suppress(OSError):
+        own.mkdir(parents=True, exist_ok=True)
+        (root / "modelinfos").mkdir(exist_ok=True)
+        (own / "modelinfos").symlink_to("../../modelinfos")
+    return own

@@ -1,0 +1,154 @@
+"""Rank 0's vLLM engine: requests in, completions out."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jinja2
+from vllm.config import VllmConfig
+from vllm.exceptions import VLLMClientError
+from vllm.renderers.params import ChatParams
+from vllm.sampling_params import (
+    RepetitionDetectionParams,
+    RequestOutputKind,
+    SamplingParams,
+    StructuredOutputsParams,
+)
+from vllm.v1.engine.llm_engine import LLMEngine
+from vllm.v1.executor.abstract import Executor
+
+from p2p.batch.prompts import Request
+from p2p.batch.results import Completion
+from p2p.engine import failures
+from p2p.engine.executor import RingExecutor
+from p2p.link.channel import Channel
+from p2p.ring.pacing import Pacer
+
+
+@dataclass(frozen=True)
+class Answer:
+    """A request's completions, or why it has none."""
+
+    position: int
+    completions: list[Completion] = field(default_factory=list)
+    prompt_tokens: int = 0
+    prompt_logprobs: list[Any] | None = None
+    prompt_token_id_logprobs: list[Any] | None = None
+    error: str | None = None
+
+
+class Generator:
+    def __init__(self, engine: LLMEngine, ring: RingExecutor | None) -> None:
+        self.engine = engine
+        self.ring = ring
+        self._model_defaults = engine.model_config.get_diff_sampling_param()
+
+    @classmethod
+    def alone(cls, config: VllmConfig) -> "Generator":
+        """One stage needs no ring, and runs on vLLM's own executor."""
+        return cls(LLMEngine(config, Executor.get_class(config), log_stats=False), None)
+
+    @classmethod
+    def on_ring(
+        cls, config: VllmConfig, channel: Channel, pacer: Pacer, shared_devices: Sequence[bool]
+    ) -> "Generator":
+        ring = RingExecutor(config, channel, pacer, shared_devices)
+        try:
+            engine = LLMEngine(config, lambda _: ring, log_stats=False)
+        except ValueError as error:
+            # The KV cache of every stage is planned here, so this may be another's shortage.
+            if failures.is_out_of_memory(error):
+                raise failures.out_of_memory(ring.tightest_stage(), str(error)) from None
+            raise
+        engine.engine_core.engine_core.scheduler.ring = ring
+        return cls(engine, ring)
+
+    def generate(
+        self, requests: Sequence[Request], sampling: Mapping[str, Any]
+    ) -> Iterator[Answer]:
+        """Answer every request, in the order they finish. `sampling` fills in what a row omits."""
+        engine = self.engine
+        # Enough to refill the running batch at once, without tokenizing a whole file up front.
+        window = 2 * engine.vllm_config.scheduler_config.max_num_seqs
+        admitted = 0
+        with failures.explained(0, "generating"):
+            while admitted < len(requests) or engine.has_unfinished_requests():
+                while admitted < len(requests) and engine.get_num_unfinished_requests() < window:
+                    if error := self._admit(admitted, requests[admitted], sampling):
+                        yield Answer(admitted, error=error)
+                    admitted += 1
+                for output in engine.step():
+                    if output.finished:
+                        yield _answer(output)
+
+    def _admit(self, position: int, request: Request, sampling: Mapping[str, Any]) -> str | None:
+        """Hand a request to the engine. Returns the reason if it is refused."""
+        renderer = self.engine.renderer
+        try:
+            params = self._params({**sampling, **request.sampling})
+            if request.messages is None:
+                [prompt] = renderer.render_cmpl([{"prompt": request.prompt}])
+            else:
+                chat = ChatParams(chat_template_kwargs={"add_generation_prompt": True})
+                _, [prompt] = renderer.render_chat([request.messages], chat)
+            self.engine.add_request(str(position), prompt, params)
+        except (VLLMClientError, ValueError, TypeError, jinja2.TemplateError) as error:
+            return failures.describe(error)
+        return None
+
+    def _params(self, given: Mapping[str, Any]) -> SamplingParams:
+        # With no length from anywhere, an answer runs until it ends or the context is full.
+        values = {"max_tokens": None, **self._model_defaults, **given}
+        for name, kind in (
+            ("structured_outputs", StructuredOutputsParams),
+            ("repetition_detection", RepetitionDetectionParams),
+        ):
+            if name in values:
+                values[name] = kind(**values[name])
+        return SamplingParams(**values, output_kind=RequestOutputKind.FINAL_ONLY)
+
+
+def _answer(output: Any) -> Answer:
+    position = int(output.request_id)
+    if any(completion.finish_reason in ("error", "abort") for completion in output.outputs):
+        return Answer(position, error="vLLM could not finish this request; its log says why.")
+    completions = [
+        Completion(
+            index=completion.index,
+            text=completion.text,
+            finish_reason=completion.finish_reason,
+            token_ids=list(completion.token_ids),
+            logprobs=_logprobs(completion.token_ids, completion.logprobs),
+        )
+        for completion in output.outputs
+    ]
+    prompt = output.prompt_token_ids
+    scores = output.prompt_token_id_logprobs
+    return Answer(
+        position,
+        completions,
+        prompt_tokens=len(prompt),
+        prompt_logprobs=_logprobs(prompt, output.prompt_logprobs),
+        prompt_token_id_logprobs=None if scores is None else scores.tolist(),
+    )
+
+
+def _logprobs(token_ids: Sequence[int], positions: Any) -> list[Any] | None:
+    """For each token: its own logprob, and under `top` every candidate that was asked for."""
+    if not positions:
+        return None
+
+    def entry(token_id: int, found: Any) -> dict[str, Any]:
+        token, rank = found.decoded_token, found.rank
+        return {"token_id": token_id, "token": token, "logprob": found.logprob, "rank": rank}
+
+    return [
+        candidates
+        and entry(token_id, candidates[token_id])
+        | {
+            "top": [
+                entry(*pair) for pair in sorted(candidates.items(), key=lambda c: -c[1].logprob)
+            ]
+        }
+        for token_id, candidates in zip(token_ids, positions, strict=True)
+    ]

@@ -1,0 +1,51 @@
+"""The names in vLLM that a stage replaces. tests/engine/test_contract.py holds each in place."""
+
+from typing import Any
+
+from vllm.config import VllmConfig
+from vllm.distributed import parallel_state
+from vllm.v1.worker import gpu_worker
+from vllm.v1.worker.gpu import model_runner
+
+from p2p.engine.handoff import RingPPHandler
+from p2p.ring.pacing import max_depth
+
+
+class StageGroup:
+    """Stands in for the pipeline group: this stage's place in the ring, on a one-rank group.
+
+    Models read the place to build their own layers only. Collectives go to the real group, which
+    holds no one else, so no torch.distributed call ever waits for another machine.
+    """
+
+    def __init__(self, alone: Any, stage: int, stages: int) -> None:
+        self._alone = alone
+        self.rank_in_group = stage
+        self.world_size = stages
+        self.is_first_rank = stage == 0
+        self.is_last_rank = stage == stages - 1
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._alone, name)
+
+
+def allow_many_steps_in_flight() -> None:
+    """Lift the engine's limit of one step in flight for each stage."""
+    VllmConfig.max_concurrent_batches = property(
+        lambda config: max_depth(config.parallel_config.pipeline_parallel_size)
+    )
+
+
+def make_worker_a_stage(stage: int, stages: int) -> None:
+    """Have the worker that this process starts form a world of its own, as one stage."""
+
+    def init_world(_world_size: int, *args: Any) -> None:
+        parallel_state.init_distributed_environment(1, *args)
+
+    def init_groups(tensor_parallel: int, _pipeline_parallel: int, *args: Any) -> None:
+        parallel_state.ensure_model_parallel_initialized(tensor_parallel, 1, *args)
+        parallel_state._PP = StageGroup(parallel_state._PP, stage, stages)
+
+    gpu_worker.init_distributed_environment = init_world
+    gpu_worker.ensure_model_parallel_initialized = init_groups
+    model_runner.PPHandler = RingPPHandler

@@ -1,0 +1,72 @@
+"""Runs steps on this machine's worker, and passes each on round the ring."""
+
+import logging
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+from vllm.config import VllmConfig
+from vllm.v1.core.sched.output import SchedulerOutput
+
+from p2p.engine import failures, steps, values
+from p2p.engine.worker import StageWorker
+from p2p.link.channel import Channel
+from p2p.ring.messages import Call, Finish, Reply, Result, StageTime, Step
+
+log = logging.getLogger(__name__)
+
+
+class Stage:
+    def __init__(self, config: VllmConfig, channel: Channel, shares_device: bool) -> None:
+        self.worker = StageWorker(config, channel.rank, shares_device)
+        self._channel = channel
+        self._last_done = 0.0
+        # A GPU works on its own, so the next step is launched while this thread waits for it.
+        self._sender = None
+        if config.device_config.device_type != "cpu":
+            self._sender = ThreadPoolExecutor(
+                1,
+                "p2p-sender",
+                lambda: torch.accelerator.set_device_index(self.worker.runner.device),
+            )
+
+    def run(self, step: Step, scheduled: SchedulerOutput, arrived: float) -> None:
+        started = time.perf_counter()
+        output = self.worker.start(step, scheduled)
+        if self._sender is None:
+            self._pass_on(output, arrived, started)
+        else:
+            self._sender.submit(self._pass_on, output, arrived, started)
+
+    def _pass_on(
+        self, output: Callable[[], Step | Result | None], arrived: float, started: float
+    ) -> None:
+        channel = self._channel
+        try:
+            if (message := output()) is None:
+                return
+            done = time.perf_counter()
+            message.times.append(StageTime(done - max(started, self._last_done), done - arrived))
+            self._last_done = done
+            channel.send((channel.rank + 1) % channel.stages, message)
+        except Exception as error:
+            channel.fail(str(failures.explain(channel.rank, "running a step", error)))
+
+    def follow(self) -> None:
+        """Do what rank 0 says until it ends the run."""
+        channel = self._channel
+        while True:
+            received = channel.receive(Step, Call, Finish)
+            match received.message:
+                case Step() as step:
+                    with failures.explained(channel.rank, "running a step"):
+                        self.run(step, steps.to_scheduler_output(step), received.at)
+                case Call(method, args):
+                    with failures.explained(channel.rank, "starting"):
+                        answer = self.worker.call(method, values.unpack(args))
+                        channel.send(0, Reply(values.pack(answer)))
+                    if method == "compile_or_warm_up_model":
+                        log.info("ready")
+                case Finish():
+                    return

@@ -1,0 +1,115 @@
+"""One stage's vLLM worker: starting it, and running a step on it."""
+
+import multiprocessing
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from vllm.config import VllmConfig
+from vllm.platforms import current_platform
+from vllm.utils.mem_utils import MemorySnapshot
+from vllm.utils.network_utils import get_file_store_init_method
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.worker.worker_base import CompilationTimes, WorkerWrapperBase
+
+from p2p.engine import patches, steps
+from p2p.engine.handoff import HostCopy, RingTransport
+from p2p.ring.messages import Method, Result, Step
+
+_BLOCK_SIZES = ("block_size", "mamba_block_size", "mamba_page_size_padded")
+
+
+class StageWorker:
+    """A stock worker, of whichever class the platform chose, that holds one stage's layers."""
+
+    def __init__(self, config: VllmConfig, rank: int, shares_device: bool = False) -> None:
+        self.config = config
+        self.rank = rank
+        self.stages: int = config.parallel_config.pipeline_parallel_size
+        self._shares_device = shares_device
+        self._free_after_turn = 0
+        self._transport = RingTransport()
+        self._wrapper = WorkerWrapperBase(rpc_rank=0, global_rank=rank)
+
+    @property
+    def runner(self) -> Any:
+        return self._wrapper.model_runner
+
+    def call(self, method: Method, args: tuple[Any, ...]) -> Any:
+        """Answer a start-up call: with a method of this class if it has one, else the worker's."""
+        if self._shares_device and method != "load":
+            # vLLM counts all that left the device since it started as its own use.
+            self._wrapper.init_snapshot.free_memory -= self._free_after_turn - self._free_memory()
+        answer = (getattr(self, method, None) or getattr(self._wrapper, method))(*args)
+        if self._shares_device:
+            self._free_after_turn = self._free_memory()
+        return answer
+
+    def _free_memory(self) -> int:
+        return int(MemorySnapshot(device=self._wrapper.device).free_memory)
+
+    def load(self) -> dict[str, int | None] | None:
+        """Load the weights. Returns the block sizes that this stage's attention layers need."""
+        patches.make_worker_a_stage(self.rank, self.stages)
+        arguments = {
+            "vllm_config": self.config,
+            "local_rank": 0,
+            "rank": 0,
+            "distributed_init_method": get_file_store_init_method(),
+            "is_driver_worker": True,
+            "shared_worker_lock": multiprocessing.Lock(),
+        }
+        self._wrapper.init_worker([arguments])
+        # The worker is rank 0 of its own world, but layer ranges and compile caches follow this.
+        self.config.parallel_config.rank = self.rank
+        self._wrapper.worker._pp_transport = self._transport
+        self._wrapper.init_device()
+        self._wrapper.load_model()
+        self._transport.inputs = self.runner.intermediate_tensors
+
+        current_platform.update_block_size_for_backend(self.config)
+        if not current_platform._find_non_ssm_backends(self.config):
+            return None
+        return {name: getattr(self.config.cache_config, name) for name in _BLOCK_SIZES}
+
+    def adopt_block_sizes(self, sizes: dict[str, int | None]) -> None:
+        for name in _BLOCK_SIZES:
+            setattr(self.config.cache_config, name, sizes[name])
+
+    def extensible_kv_cache_unsupported_reason(self) -> str | None:
+        if not self.config.cache_config.enable_extensible_kv_cache:
+            return f"rank {self.rank} runs without it"
+        reason: str | None = self._wrapper.extensible_kv_cache_unsupported_reason()
+        return reason
+
+    def disable_extensible_kv_cache(self) -> None:
+        if self.config.cache_config.enable_extensible_kv_cache or self.rank == 0:
+            self._wrapper.disable_extensible_kv_cache()
+
+    def compile_or_warm_up_model(self) -> CompilationTimes:
+        self.runner.pp_handler.warm_up()
+        return self._wrapper.compile_or_warm_up_model()
+
+    def start(self, step: Step, scheduled: SchedulerOutput) -> Callable[[], Step | Result | None]:
+        """Launch a step. The function returned waits for the device, and gives what to send on."""
+        is_last = self.rank == self.stages - 1
+        if not step.num_tokens:
+            self._wrapper.execute_model(scheduled)
+            return lambda: None if is_last else step
+
+        if self.rank > 0:
+            self._transport.put(step.activations, scheduled.total_num_scheduled_tokens)
+        self.runner.pp_handler.put(step.running, self.runner.req_states)
+        self._wrapper.execute_model(scheduled)
+        if is_last:
+            grammar = step.grammar and steps.to_grammar_output(step.grammar)
+            sampled = self._wrapper.sample_tokens(grammar)
+            return lambda: steps.to_result(step, sampled.get_output())
+        self._wrapper.sample_tokens(None)
+        assert self._transport.output is not None
+        return partial(_with_activations, step, self._transport.output)
+
+
+def _with_activations(step: Step, output: HostCopy) -> Step:
+    step.activations = output.wait()
+    return step

@@ -1,0 +1,1 @@
+"""A rank from start to end: devices, meeting, handshake, weights, engine."""

@@ -1,0 +1,58 @@
+"""Which GPU or cores a stage uses. Decided before torch is imported, and without touching CUDA."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from p2p.engine import cpu
+from p2p.engine.nvml import count_nvidia_gpus
+from p2p.errors import P2PError
+
+
+@dataclass(frozen=True)
+class Share:
+    """A stage's part of this machine."""
+
+    gpu: str | None = None
+    stages_on_gpu: int = 1
+    cores: tuple[int, ...] = ()
+
+    def take(self) -> None:
+        """Confine this process to it. Threads that already run keep their cores."""
+        if self.gpu is not None:
+            os.environ["CUDA_VISIBLE_DEVICES"] = self.gpu
+        if self.cores:
+            os.sched_setaffinity(0, self.cores)
+
+
+def visible_gpus() -> list[str]:
+    """As CUDA_VISIBLE_DEVICES names them: by index or by UUID."""
+    if cpu.is_needed():
+        return []
+    if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        return [name.strip() for name in listed.split(",") if name.strip()]
+    return [str(index) for index in range(count_nvidia_gpus())]
+
+
+def pick(gpus: Sequence[str], local_rank: int | None, wanted: int = 1) -> Share:
+    """The GPUs that LOCAL_RANK points at, among those given."""
+    # A launcher that gives each task its own GPU has already chosen.
+    if local_rank is None or len(gpus) <= wanted:
+        return Share()
+    if local_rank + wanted > len(gpus):
+        raise P2PError(
+            f"LOCAL_RANK is {local_rank}, but only {len(gpus)} GPUs are visible "
+            f"({','.join(gpus)}). Give 0 to {len(gpus) - wanted}."
+        )
+    return Share(",".join(gpus[local_rank : local_rank + wanted]))
+
+
+def share_out(stages: int, gpus: Sequence[str], cores: Sequence[int]) -> list[Share]:
+    """A GPU for each stage, shared if there are too few; with none, an equal run of cores."""
+    if gpus:
+        chosen = [gpus[stage * min(len(gpus), stages) // stages] for stage in range(stages)]
+        return [Share(gpu, chosen.count(gpu)) for gpu in chosen]
+    if len(cores) < stages:
+        return [Share(cores=(cores[stage % len(cores)],)) for stage in range(stages)]
+    edges = [stage * len(cores) // stages for stage in range(stages + 1)]
+    return [Share(cores=tuple(cores[edges[s] : edges[s + 1]])) for s in range(stages)]

@@ -1,0 +1,71 @@
+"""Which vLLM options hold for the whole ring, which for one stage, and which cannot be used."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from p2p.errors import P2PError
+from p2p.ring.messages import ProtocolError, Scalar
+
+# Rank 0 decides these for all. They are plain values that name no file and no code.
+ADOPTED = frozenset(
+    """
+    dtype max_model_len max_num_seqs max_num_batched_tokens seed quantization kv_cache_dtype
+    block_size enable_prefix_caching enable_chunked_prefill enable_extensible_kv_cache
+    disable_sliding_window disable_hybrid_kv_cache_manager prefix_match_unit
+    mamba_block_size mamba_cache_dtype mamba_ssm_cache_dtype
+    max_logprobs logprobs_mode use_fp64_gumbel enable_trace_replay
+    """.split()  # noqa: SIM905
+)
+
+# These change what a stage computes but are not safe or simple to send, so each rank is given them.
+MATCHED = frozenset(
+    """
+    hf_overrides model_impl model_class_overrides logits_processors masked_token_ids
+    reasoning_parser reasoning_config watermark_config kv_cache_dtype_skip_layers
+    """.split()  # noqa: SIM905
+)
+
+_INSTEAD = {
+    "model": "use --model",
+    "revision": "use --revision",
+    "download_dir": "use --download-dir",
+    "hf_token": "set HF_TOKEN",
+    "pipeline_parallel_size": "set WORLD_SIZE or use --stages",
+}
+
+_ONE_STAGE_ONLY = frozenset(
+    """
+    tensor_parallel_size data_parallel_size decode_context_parallel_size
+    prefill_context_parallel_size nnodes device_ids distributed_executor_backend scheduler_cls
+    async_scheduling load_format speculative_config spec_method spec_model diffusion_config
+    enable_lora enable_prompt_embeds enable_sleep_mode return_sampling_mask
+    enable_return_routed_experts aux_output_config kv_transfer_config kv_offloading_size
+    ec_transfer_config weight_transfer_config kv_sharing_fast_prefill
+    """.split()  # noqa: SIM905
+)
+
+
+def check_options(options: Mapping[str, Any], stages: int) -> None:
+    for name, value in options.items():
+        if name in _INSTEAD:
+            raise P2PError(f"{name} cannot be given as an engine option: {_INSTEAD[name]}.")
+        is_off = not value or (value == 1 and name.endswith("_parallel_size"))
+        if stages > 1 and name in _ONE_STAGE_ONLY and not is_off:
+            raise P2PError(f"the engine option {name} works only with one stage. Leave it out.")
+
+
+def matched(options: Mapping[str, Any]) -> dict[str, str]:
+    return {k: json.dumps(v, sort_keys=True) for k, v in options.items() if k in MATCHED}
+
+
+def adopt(own: Mapping[str, Any], leader: Mapping[str, Scalar]) -> tuple[dict[str, Any], list[str]]:
+    """A follower's options under rank 0's, and a line for each of its own that gave way."""
+    if foreign := leader.keys() - ADOPTED:
+        raise ProtocolError(f"rank 0 may not set {min(foreign)!r} on another stage.")
+    notes = [
+        f"using rank 0's {name} ({leader.get(name, 'the default')}), not this rank's ({value})"
+        for name, value in own.items()
+        if name in ADOPTED and value not in ("auto", leader.get(name))
+    ]
+    return {k: v for k, v in own.items() if k not in ADOPTED} | dict(leader), notes

@@ -1,0 +1,209 @@
+"""A stage's settings. A flag beats the environment, which beats `.env`, which beats `--config`."""
+
+import difflib
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import pydantic
+import yaml
+from pydantic import BeforeValidator, Field, JsonValue, NonNegativeInt, PositiveInt
+from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
+
+from p2p.batch.decoding import read_text
+from p2p.dotenv import read_dotenv
+from p2p.errors import P2PError
+from p2p.link.options import MAX_WORLD_SIZE, LinkOptions
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MAX_CONFIG_CHARS = 64 * 1024
+
+# Any other setting has the variable P2P_ and its name in capitals.
+_VARIABLES = {
+    "rank": "RANK",
+    "world_size": "WORLD_SIZE",
+    "local_rank": "LOCAL_RANK",
+    "iroh_peer_id": "IROH_PEER_ID",
+    "iroh_seed": "IROH_SEED",
+    "iroh_port": "IROH_PORT",
+    "iroh_relay": "IROH_RELAY",
+    "download_dir": "CACHE_DIR",
+}
+_SLURM_VARIABLES = {
+    "rank": "SLURM_PROCID",
+    "world_size": "SLURM_STEP_NUM_TASKS",
+    "local_rank": "SLURM_LOCALID",
+}
+_ENGINE_OPTIONS = (
+    "dtype",
+    "max_model_len",
+    "max_num_seqs",
+    "max_num_batched_tokens",
+    "gpu_memory_utilization",
+    "trust_remote_code",
+    "enforce_eager",
+)
+_SAMPLING = (
+    *("n", "temperature", "top_p", "top_k", "min_p", "max_tokens", "min_tokens", "seed", "stop"),
+    *("logprobs", "presence_penalty", "frequency_penalty", "repetition_penalty"),
+)
+
+
+def _if_text(change: Any) -> BeforeValidator:
+    return BeforeValidator(lambda value: change(value) if isinstance(value, str) else value)
+
+
+Counts = Annotated[tuple[PositiveInt, ...], _if_text(lambda text: text.split(","))]
+HomePath = Annotated[Path, _if_text(os.path.expanduser)]
+Dtype = Literal["auto", "bfloat16", "float16", "float32", "half", "float"]
+LogLevel = Annotated[Literal["debug", "info", "warning", "error"], _if_text(str.lower)]
+# YAML reads a bare `off` as false.
+Relay = Annotated[str, BeforeValidator(lambda value: "off" if value is False else value)]
+Length = Annotated[int, Field(ge=-1), _if_text(lambda text: -1 if text == "auto" else text)]
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    model: str = Field(DEFAULT_MODEL, min_length=1)
+    revision: str | None = None
+    download_dir: HomePath | None = None
+    layers: Counts | None = None
+
+    rank: NonNegativeInt = 0
+    world_size: int = Field(1, ge=1, le=MAX_WORLD_SIZE)
+    local_rank: NonNegativeInt | None = None
+    stages: int | None = Field(None, ge=1, le=MAX_WORLD_SIZE)
+    steps_in_flight: PositiveInt | None = None
+    iroh_peer_id: str | None = None
+    iroh_seed: int | None = None
+    iroh_port: int = 0
+    iroh_relay: Relay | None = None
+    key_file: HomePath | None = None
+    rendezvous: HomePath | None = None
+    join_timeout: float = Field(7200, gt=0)
+
+    dtype: Dtype | None = None
+    max_model_len: Length | None = None
+    max_num_seqs: PositiveInt | None = None
+    max_num_batched_tokens: PositiveInt | None = None
+    gpu_memory_utilization: float | None = Field(None, gt=0, le=1)
+    trust_remote_code: bool | None = None
+    enforce_eager: bool | None = None
+    engine_args: dict[str, JsonValue] = Field(default_factory=dict)
+    log_level: LogLevel | None = None
+
+    chat: bool = False
+    n: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    max_tokens: int | None = None
+    min_tokens: int | None = None
+    seed: int | None = None
+    stop: Annotated[list[str], _if_text(lambda text: [text])] | None = None
+    logprobs: int | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+
+    @classmethod
+    def settings_customise_sources(
+        cls, settings_cls: type[BaseSettings], *others: Any, **sources: Any
+    ) -> tuple[PydanticBaseSettingsSource, ...]:
+        # load_settings gathers the sources, so that an error can say which one is at fault.
+        return (sources["init_settings"],)
+
+    @property
+    def link_options(self) -> LinkOptions:
+        return LinkOptions(
+            rank=self.rank,
+            world_size=self.world_size,
+            peers=self.iroh_peer_id,
+            seed=self.iroh_seed,
+            key_file=self.key_file,
+            port=self.iroh_port,
+            relay=self.iroh_relay,
+            rendezvous=self.rendezvous,
+            join_timeout_s=self.join_timeout,
+        )
+
+    @property
+    def engine_options(self) -> dict[str, Any]:
+        """What was given of vLLM's engine arguments."""
+        passed = {name.replace("-", "_"): value for name, value in self.engine_args.items()}
+        return passed | self._given(_ENGINE_OPTIONS)
+
+    @property
+    def sampling(self) -> dict[str, Any]:
+        return self._given(_SAMPLING)
+
+    def _given(self, names: tuple[str, ...]) -> dict[str, Any]:
+        return {name: value for name in names if (value := getattr(self, name)) is not None}
+
+
+def variable(name: str) -> str:
+    return _VARIABLES.get(name, f"P2P_{name.upper()}")
+
+
+def load_settings(flags: Mapping[str, Any], config_file: str | None = None) -> Settings:
+    """`flags` holds the command line's values, None where one was not given."""
+    names = Settings.model_fields.keys()
+    found: dict[str, tuple[Any, str]] = {}  # each value, and what the user calls it
+    # A batch script has SLURM_PROCID too, but only a task of srun is a rank.
+    if _SLURM_VARIABLES["world_size"] in os.environ:
+        found |= {n: (os.environ[v], v) for n, v in _SLURM_VARIABLES.items() if v in os.environ}
+    if config_file is not None:
+        found |= {n: (v, f"{n} in {config_file}") for n, v in _read_config(config_file).items()}
+    for source, place in ((read_dotenv(), " in .env"), (os.environ, "")):
+        for name in names - {"engine_args"}:
+            if value := source.get(variable(name), "").strip():
+                found[name] = (value, variable(name) + place)
+    for name in names & flags.keys():
+        if (value := flags[name]) is not None:
+            if name == "engine_args" and isinstance(earlier := found.get(name, [None])[0], dict):
+                value = earlier | value
+            found[name] = (value, "--" + name.replace("_", "-"))
+
+    try:
+        return Settings(**{name: value for name, (value, _) in found.items()})
+    except pydantic.ValidationError as error:
+        problem = error.errors()[0]
+        value, called = found[str(problem["loc"][0])]
+        shown = "not valid" if isinstance(value, dict) else repr(value)[:80]
+        raise P2PError(f"{called} is {shown}. {problem['msg']}.") from None
+
+
+def _read_config(path: str) -> dict[str, Any]:
+    text = read_text(path, path)
+    if len(text) > MAX_CONFIG_CHARS:
+        raise P2PError(
+            f"{path} is longer than a config file may be ({MAX_CONFIG_CHARS} characters)."
+        )
+    try:
+        # Aliases could make a short file expand without limit.
+        if any(isinstance(event, yaml.AliasEvent) for event in yaml.parse(text)):
+            raise P2PError(f"{path} uses a YAML alias (*name). Write the value out.")
+        config = yaml.safe_load(text) or {}
+    except yaml.MarkedYAMLError as error:
+        line = f" line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise P2PError(f"{path}{line}: not YAML or JSON ({error.problem}).") from None
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise P2PError(f"{path}: not YAML or JSON ({str(error).splitlines()[0]}).") from None
+    if not isinstance(config, dict):
+        raise P2PError(f"{path} must hold settings as `name: value` lines.")
+
+    by_spelling = {variable(name).lower(): name for name in Settings.model_fields}
+    by_spelling |= {name: name for name in Settings.model_fields}
+    settings = {}
+    for key, value in config.items():
+        spelt = str(key).strip().lower().replace("-", "_")
+        if spelt not in by_spelling:
+            close = difflib.get_close_matches(spelt, by_spelling, 1)
+            hint = f"Did you mean {close[0]}?" if close else "vLLM's options go under engine_args."
+            raise P2PError(f"{path}: {key} is not a setting. {hint}")
+        if value not in (None, ""):
+            settings[by_spelling[spelt]] = value
+    return settings
