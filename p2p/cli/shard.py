@@ -2,11 +2,8 @@
 
 import argparse
 import logging
-import os
 import re
 from pathlib import Path
-
-from dotenv import dotenv_values
 
 from p2p.errors import P2PError
 from p2p.shards.config import MAX_LAYERS
@@ -40,7 +37,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    _read_dotenv()
     count = _shard_count(args)
     if args.only is not None and not 0 <= args.only < count:
         raise P2PError(f"--only {args.only}: the {count} shards are numbered 0 to {count - 1}.")
@@ -60,24 +56,15 @@ def run(args: argparse.Namespace) -> None:
     for index, gib in enumerate(args.memory or ()):
         if (size := plan.stage(index).weight_bytes) > gib * GIB:
             log.warning(
-                "warning: shard %d has %s of weights, more than its %g GiB. "
+                "shard %d has %s of weights, more than its %g GiB. "
                 "Add a machine, or use a quantized model.",
-                *(index, size_text(size), gib),
+                index,
+                size_text(size),
+                gib,
             )
     if not args.dry_run:
         indices = range(count) if args.only is None else [args.only]
         carry_out(plan, indices, args.local_dir.expanduser(), args.remote_dir, args.private)
-
-
-def _read_dotenv() -> None:
-    """Take the Hub's settings from ./.env, before its client is imported and reads them."""
-    try:
-        values = dotenv_values(".env", encoding="utf-8-sig")
-    except (OSError, UnicodeError):
-        raise P2PError("cannot read .env. Check that it is readable UTF-8 text.") from None
-    for name, value in values.items():
-        if value and (name == "CACHE_DIR" or name.startswith("HF_")):
-            os.environ.setdefault(name, value)
 
 
 def _shard_count(args: argparse.Namespace) -> int:

@@ -160,6 +160,8 @@ def _read_index(store: Store) -> dict[str, str]:
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         parse_object(data, where)  # names the line, if the fault is one of syntax
         raise P2PError(f"{where} is not an index of tensors ({error}). Copy it again.") from None
+    if not promised:
+        raise P2PError(f"{where} lists no tensors. Copy it again.")
     files = {file: file.removeprefix("./") for file in set(promised.values())}
     for file in files.values():
         if not is_inside(file):

@@ -14,7 +14,7 @@ from p2p.errors import P2PError
 
 MIB = 2**20
 GIB = 2**30
-CHUNK_BYTES = 4 * MIB
+CHUNK_BYTES = MIB
 
 
 def is_inside(name: str) -> bool:

@@ -15,12 +15,13 @@ from huggingface_hub import constants, errors
 from huggingface_hub.utils import build_hf_headers, http_stream_backoff, validate_repo_id
 
 from p2p.errors import P2PError
-from p2p.shards.files import MIB, write_whole
+from p2p.shards.files import CHUNK_BYTES, write_whole
 from p2p.shards.store import Cache, Store, list_folder
 
 log = logging.getLogger(__name__)
 
 TIMEOUT_S = 60
+PROBE_TIMEOUT_S = 10
 # A download is given up after this many broken connections in a row that brought no bytes.
 ATTEMPTS = 5
 
@@ -28,6 +29,8 @@ ATTEMPTS = 5
 @contextmanager
 def hub_errors(repo: str) -> Iterator[None]:
     """Turn the client's exceptions into messages that give the fix and never the token."""
+    if not (hf.get_token() or "").isascii():
+        raise P2PError("HF_TOKEN holds a character that no token has. Copy it again.")
     try:
         yield
     except errors.GatedRepoError:
@@ -85,25 +88,40 @@ class Repo(Store):
 
     def _list(self, folder: Path) -> dict[str, int]:
         record = self.kept / "files.json"
-        with suppress(OSError, msgspec.DecodeError):
-            return msgspec.json.decode(record.read_bytes(), type=dict[str, int]) | list_folder(
-                folder
-            )
-        with hub_errors(self.repo):
-            try:
-                entries = list(hf.list_repo_tree(self.repo, revision=self.commit, recursive=True))
-            except (errors.OfflineModeIsEnabled, httpx2.HTTPError):
-                if any(folder.glob("*.safetensors")):
-                    return list_folder(folder)
-                raise
-        sizes = {
-            entry.path.removeprefix(self.prefix): entry.size
-            for entry in entries
-            if isinstance(entry, hf.RepoFile) and entry.path.startswith(self.prefix)
-        }
-        with suppress(OSError):
-            write_whole(record, msgspec.json.encode(sizes))
-        return sizes | list_folder(folder)
+        here = list_folder(folder)
+        if self._is_reachable():
+            with hub_errors(self.repo):
+                entries = hf.list_repo_tree(self.repo, revision=self.commit, recursive=True)
+                listed = {
+                    entry.path.removeprefix(self.prefix): entry.size
+                    for entry in entries
+                    if isinstance(entry, hf.RepoFile) and entry.path.startswith(self.prefix)
+                }
+            with suppress(OSError):
+                write_whole(record, msgspec.json.encode(listed))
+            return listed | here
+        try:
+            listed = msgspec.json.decode(record.read_bytes(), type=dict[str, int])
+        except (OSError, msgspec.DecodeError):
+            if any(name.endswith(".safetensors") for name in here):
+                return here
+            raise P2PError(
+                f"the weights of {self.repo} are not in the cache, and the Hub is out of reach. "
+                "Check CACHE_DIR, HF_HUB_OFFLINE, HF_TOKEN and the network."
+            ) from None
+        if any(name.startswith("tokenizer") for name in here):
+            # Whatever filled the cache took what a model needs, and may have left out the rest.
+            listed = {name: size for name, size in listed.items() if ".safetensors" in name}
+        return listed | here
+
+    def _is_reachable(self) -> bool:
+        """One try, where the client's other calls would keep trying for half a minute."""
+        url = hf.hf_hub_url(self.repo, f"{self.prefix}config.json", revision=self.commit)
+        try:
+            hf.get_hf_file_metadata(url, timeout=PROBE_TIMEOUT_S)
+        except (errors.OfflineModeIsEnabled, httpx2.HTTPError):
+            return False
+        return True
 
     def fetch(self, files: Iterable[str]) -> None:
         with hub_errors(self.repo):
@@ -158,7 +176,7 @@ class Repo(Store):
                     f"the server does not answer range requests for {self.where(file)}. "
                     f"Download the model first: hf download {self.repo}"
                 )
-            for chunk in response.iter_bytes(MIB):
+            for chunk in response.iter_bytes(CHUNK_BYTES):
                 yield chunk[: stop - start]
                 if (start := start + len(chunk)) > stop:
                     return

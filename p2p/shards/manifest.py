@@ -39,7 +39,7 @@ class Journal(msgspec.Struct, kw_only=True):
 class Manifest(Journal, kw_only=True):
     """A finished shard. It is written last."""
 
-    tensors: dict[str, str]  # name -> file
+    tensors: Annotated[dict[str, str], msgspec.Meta(min_length=1)]  # name -> file
 
 
 class _Versioned(msgspec.Struct):

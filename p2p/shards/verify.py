@@ -50,9 +50,14 @@ def check_listing(store: Store, manifest: Manifest) -> None:
 
 def _check_tensors(store: Store, manifest: Manifest, file: str) -> None:
     held = {tensor.name for tensor in read_header(store, file).tensors}
-    for name, home in manifest.tensors.items():
-        if home == file and name not in held:
-            raise P2PError(f"{store.where(file)} lacks the tensor {name}. {REPAIR}")
+    listed = {name for name, home in manifest.tensors.items() if home == file}
+    if listed - held:
+        raise P2PError(f"{store.where(file)} lacks the tensor {min(listed - held)}. {REPAIR}")
+    if held - listed:
+        raise P2PError(
+            f"{store.where(file)} has {min(held - listed)}, which {MANIFEST} does not list. "
+            f"{REPAIR}"
+        )
 
 
 def check_side_file(store: Store, name: str, record: FileRecord) -> None:
