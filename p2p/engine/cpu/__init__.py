@@ -34,6 +34,8 @@ def prepare_environment() -> None:
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     os.environ["TRITON_INTERPRET"] = "1"
     os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
+    # Idle threads spin for long enough to span two kernels, but not to starve another stage.
+    os.environ.setdefault("GOMP_SPINCOUNT", "10000")
 
 
 def platform_plugin() -> str | None:

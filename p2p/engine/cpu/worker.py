@@ -1,31 +1,41 @@
 """The worker: vLLM's CPU worker with no NUMA binding, no profiling run and no warm-up."""
 
+import os
 from typing import Any
 
+import psutil
 import torch
 from vllm.platforms import current_platform
-from vllm.utils.torch_utils import set_random_seed
+from vllm.utils.torch_utils import set_random_seed, startup_omp_num_threads
 from vllm.v1.worker import cpu_worker, gpu_worker
-from vllm.v1.worker import utils as worker_utils
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
-from vllm.model_executor.layers import utils as layer_utils
-from vllm.model_executor.layers import vocab_parallel_embedding
 
+from p2p.engine.cpu import experts, layers, linear, mamba, memory
+from p2p.engine.cpu.patching import swap
 
-def _plain(layer: Any, remove_weight: bool) -> None:
-    layer.cpu_linear = torch.nn.functional.linear
+_DEFAULT_CACHE_BYTES = 4 << 30
+
+_SWAPS = {
+    "vllm.model_executor.layers.utils:dispatch_cpu_unquantized_gemm": linear.pack_layer,
+    "vllm.v1.worker.utils:_allocate_kv_cache_buffer": memory.untouched_zeros,
+    "vllm._cpu_ops:cpu_prepack_moe_weight": experts.keep_unpacked,
+    "vllm._cpu_ops:cpu_fused_moe": experts.run_experts,
+    "vllm._cpu_ops:causal_conv1d_update_cpu_vec": mamba.convolve_step,
+    "vllm._cpu_ops:selective_state_update_cpu": mamba.scan_step,
+    "vllm._cpu_ops:mamba_chunk_scan_fwd_cpu": mamba.scan_prompts,
+}
 
 
 class PortableCpuWorker(cpu_worker.CPUWorker):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
+        # CPUWorker's own constructor binds memory with a compiled operator.
         gpu_worker.Worker.__init__(self, *args, **kwargs)
         self.parallel_config.disable_custom_all_reduce = True
-        layer_utils.dispatch_cpu_unquantized_gemm = _plain
-        vocab_parallel_embedding.dispatch_cpu_unquantized_gemm = _plain
-        worker_utils._allocate_kv_cache_buffer = _untouched_zeros
+        swap(_SWAPS)
 
     def init_device(self) -> None:
         self.device = torch.device("cpu")
+        self._use_our_threads()
         gpu_worker.init_worker_distributed_environment(
             self.vllm_config,
             self.rank,
@@ -36,14 +46,28 @@ class PortableCpuWorker(cpu_worker.CPUWorker):
         set_random_seed(self.model_config.seed)
         self.model_runner = GPUModelRunner(self.vllm_config, self.device)
 
+    def load_model(self, *args: Any, **kwargs: Any) -> None:
+        super().load_model(*args, **kwargs)
+        self._use_our_threads()  # vLLM has just dropped to one, as suits a GPU
+        layers.speed_up(self.model_runner.get_model())
+        drafter = getattr(self.model_runner.speculator, "model", None)
+        if isinstance(drafter, torch.nn.Module):
+            layers.speed_up(drafter)
+        memory.settle_heap()
+
     def determine_available_memory(self) -> int:
-        return self.cache_config.kv_cache_memory_bytes or 2 << 30
+        """The KV cache's size in bytes."""
+        wanted = self.cache_config.kv_cache_memory_bytes
+        return wanted or min(_DEFAULT_CACHE_BYTES, psutil.virtual_memory().available // 4)
 
     def _should_warm_up_model(self) -> bool:
         return False
 
-
-def _untouched_zeros(size: int, device: torch.device) -> torch.Tensor:
-    import mmap
-
-    return torch.frombuffer(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE), dtype=torch.int8)
+    def _use_our_threads(self) -> None:
+        asked = os.environ.get("OMP_NUM_THREADS", "")
+        if asked.isdecimal() and int(asked) > 0:
+            torch.set_num_threads(int(asked))
+        else:
+            torch.set_num_threads(
+                startup_omp_num_threads(self.parallel_config.tensor_parallel_size)
+            )

@@ -1,0 +1,263 @@
+"""A vector of 16 floats for numba, which LLVM maps to AVX-512, AVX2, SSE or NEON.
+
+Memory holds float32, bfloat16 (typed uint16) or float16 (typed int16); arithmetic is float32.
+Where an operation takes vectors, a number stands for 16 copies of itself.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, models, overload, register_model
+
+from p2p.engine.cpu.native.jit import helper
+
+LANES = 16
+
+_I32 = ir.IntType(32)
+_FLOATS = ir.VectorType(ir.FloatType(), LANES)
+_HALVES = ir.VectorType(ir.HalfType(), LANES)
+_WORDS = ir.VectorType(_I32, LANES)
+_SHORTS = ir.VectorType(ir.IntType(16), LANES)
+
+
+class _Vector(types.Type):
+    def __init__(self) -> None:
+        super().__init__("p2p_vector")
+
+
+@register_model(_Vector)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, numba_type: Any) -> None:
+        super().__init__(manager, numba_type, _FLOATS)
+
+
+_VECTOR = _Vector()
+
+
+def call(builder: Any, name: str, returns: Any, *args: Any) -> Any:
+    """Emits a call to an LLVM intrinsic or a C function."""
+    signature = ir.FunctionType(returns, [arg.type for arg in args])
+    function = cgutils.get_or_insert_function(builder.module, signature, name)
+    return builder.call(function, args)
+
+
+def _words(value: int) -> Any:
+    return ir.Constant(_WORDS, [value] * LANES)
+
+
+def _repeat(builder: Any, value: Any) -> Any:
+    empty = ir.Constant(ir.VectorType(value.type, LANES), None)
+    return builder.shuffle_vector(builder.insert_element(empty, value, _I32(0)), empty, _words(0))
+
+
+def _lanes_below(builder: Any, count: Any) -> Any:
+    limit = _repeat(builder, builder.trunc(count, _I32))
+    return builder.icmp_signed("<", ir.Constant(_WORDS, list(range(LANES))), limit)
+
+
+def _widen(builder: Any, stored: Any, dtype: Any) -> Any:
+    if dtype == types.uint16:
+        return builder.bitcast(builder.shl(builder.zext(stored, _WORDS), _words(16)), _FLOATS)
+    if dtype == types.int16:
+        return builder.fpext(builder.bitcast(stored, _HALVES), _FLOATS)
+    return stored
+
+
+def _narrow(builder: Any, value: Any, dtype: Any) -> Any:
+    if dtype == types.uint16:  # to nearest, ties to even
+        bits = builder.bitcast(value, _WORDS)
+        odd = builder.and_(builder.lshr(bits, _words(16)), _words(1))
+        rounded = builder.add(bits, builder.add(odd, _words(0x7FFF)))
+        bits = builder.select(builder.fcmp_unordered("uno", value, value), _words(-1), rounded)
+        return builder.trunc(builder.lshr(bits, _words(16)), _SHORTS)
+    if dtype == types.int16:
+        return builder.bitcast(builder.fptrunc(value, _HALVES), _SHORTS)
+    return value
+
+
+def _place(builder: Any, memory: Any, index: Any, dtype: Any) -> tuple[Any, Any, str]:
+    """The address of a vector, its type in memory, and that type's name in LLVM's intrinsics."""
+    stored, name = (_FLOATS, "v16f32") if dtype == types.float32 else (_SHORTS, "v16i16")
+    return builder.bitcast(builder.gep(memory, [index]), stored.as_pointer()), stored, name
+
+
+@intrinsic
+def pointer(typing: Any, address: Any, like: Any) -> Any:
+    """`address` as a pointer to elements of the array `like`'s type."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.inttoptr(args[0], context.get_value_type(signature.return_type))
+
+    return types.CPointer(like.dtype)(types.int64, like), emit
+
+
+@intrinsic
+def load(typing: Any, memory: Any, index: Any, count: Any) -> Any:
+    """Up to `count` elements from `memory[index]` on. The other lanes are zero."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        address, stored, name = _place(builder, args[0], args[1], memory.dtype)
+        result = cgutils.alloca_once(builder, stored)
+        is_whole = builder.icmp_signed(">=", args[2], args[2].type(LANES))
+        with builder.if_else(is_whole, likely=True) as (whole, part):
+            with whole:
+                builder.store(builder.load(address, align=2), result)
+            with part:
+                operands = address, _I32(2), _lanes_below(builder, args[2]), stored(None)
+                loaded = call(builder, f"llvm.masked.load.{name}.p0", stored, *operands)
+                builder.store(loaded, result)
+        return _widen(builder, builder.load(result), memory.dtype)
+
+    return _VECTOR(memory, types.int64, types.int64), emit
+
+
+@intrinsic
+def store(typing: Any, memory: Any, index: Any, count: Any, value: Any) -> Any:
+    """Writes up to `count` lanes to `memory[index]` on."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        address, _, name = _place(builder, args[0], args[1], memory.dtype)
+        stored = _narrow(builder, args[3], memory.dtype)
+        is_whole = builder.icmp_signed(">=", args[2], args[2].type(LANES))
+        with builder.if_else(is_whole, likely=True) as (whole, part):
+            with whole:
+                builder.store(stored, address, align=2)
+            with part:
+                operands = stored, address, _I32(2), _lanes_below(builder, args[2])
+                call(builder, f"llvm.masked.store.{name}.p0", ir.VoidType(), *operands)
+
+    return types.void(memory, types.int64, types.int64, _VECTOR), emit
+
+
+@intrinsic
+def prefetch(typing: Any, memory: Any, index: Any) -> Any:
+    """Starts to read `memory[index]` into the cache. A bad address is harmless."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        address = builder.bitcast(builder.gep(args[0], [args[1]]), cgutils.voidptr_t)
+        call(builder, "llvm.prefetch.p0", ir.VoidType(), address, _I32(0), _I32(2), _I32(1))
+
+    return types.void(memory, types.int64), emit
+
+
+@intrinsic
+def splat(typing: Any, value: Any) -> Any:
+    """A number in every lane; a vector as it is."""
+    if value == _VECTOR:
+        return _VECTOR(_VECTOR), lambda context, builder, signature, args: args[0]
+    return _VECTOR(types.float32), lambda context, builder, _, args: _repeat(builder, args[0])
+
+
+@intrinsic
+def between(typing: Any, value: Any, start: Any, stop: Any, other: Any) -> Any:
+    """`value` in the lanes from `start` to before `stop`, and the number `other` elsewhere."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        after = builder.not_(_lanes_below(builder, args[1]))
+        inside = builder.and_(after, _lanes_below(builder, args[2]))
+        return builder.select(inside, args[0], _repeat(builder, args[3]))
+
+    return _VECTOR(_VECTOR, types.int64, types.int64, types.float32), emit
+
+
+def _operation(build: Callable[..., Any], returns: Any = _VECTOR) -> Any:
+    """An intrinsic of one to three vectors, from a function that emits its instructions."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return build(builder, *(a if a.type == _FLOATS else _repeat(builder, a) for a in args))
+
+    def typed(*args: Any) -> Any:
+        return returns(*(arg if arg == _VECTOR else types.float32 for arg in args)), emit
+
+    by_arity = (
+        lambda typing, a: typed(a),
+        lambda typing, a, b: typed(a, b),
+        lambda typing, a, b, c: typed(a, b, c),
+    )
+    return intrinsic(by_arity[build.__code__.co_argcount - 2])
+
+
+def _reduce(builder: Any, value: Any, combine: Callable[..., Any]) -> Any:
+    for step in (8, 4, 2, 1):
+        order = ir.Constant(_WORDS, [lane ^ step for lane in range(LANES)])
+        value = combine(builder, value, builder.shuffle_vector(value, value, order))
+    return builder.extract_element(value, _I32(0))
+
+
+def _larger(builder: Any, a: Any, b: Any) -> Any:
+    return builder.select(builder.fcmp_ordered(">", b, a), b, a)
+
+
+maximum = _operation(_larger)  # the first, if either is NaN
+fma = _operation(lambda emit, a, b, c: call(emit, "llvm.fmuladd.v16f32", _FLOATS, a, b, c))
+total = _operation(lambda emit, a: _reduce(emit, a, ir.IRBuilder.fadd), types.float32)
+largest = _operation(lambda emit, a: _reduce(emit, a, _larger), types.float32)
+_zero_if_less = _operation(
+    lambda emit, a, b, c: emit.select(emit.fcmp_ordered("<", a, b), _FLOATS(None), c)
+)
+_low_bits_as_exponent = _operation(
+    lambda emit, a: emit.bitcast(emit.shl(emit.bitcast(a, _WORDS), _words(23)), _FLOATS)
+)
+
+
+class _BFloat(ir.Type):
+    def _to_string(self) -> str:
+        return "bfloat"
+
+
+_PAIRS = ir.VectorType(_BFloat(), 2 * LANES)
+_dot_pairs = _operation(
+    lambda emit, a, b, c: call(
+        emit,
+        "llvm.x86.avx512bf16.dpbf16ps.512",
+        _FLOATS,
+        c,
+        emit.bitcast(a, _PAIRS),
+        emit.bitcast(b, _PAIRS),
+    )
+)
+
+
+def dot(like: Any, a: Any, b: Any, c: Any) -> Any:
+    """`a * b + c`. For bfloat16, which needs AVX512-BF16, each lane of `a` and `b` is a pair."""
+    raise NotImplementedError("only kernels can call this")
+
+
+@overload(dot, jit_options={"forceinline": True})
+def _choose_dot(like, a, b, c):  # type: ignore[no-untyped-def]  # numba compares the signatures
+    operation = _dot_pairs if like.dtype == types.uint16 else fma
+    return lambda like, a, b, c: operation(a, b, c)
+
+
+def _overload_operator(python_operator: Any, instruction: str) -> None:
+    operation = _operation(lambda builder, a, b: getattr(builder, instruction)(a, b))
+
+    @overload(python_operator, jit_options={"forceinline": True})
+    def choose(a, b):  # type: ignore[no-untyped-def]  # numba compares the two signatures
+        return (lambda a, b: operation(a, b)) if _VECTOR in (a, b) else None
+
+
+_overload_operator(operator.add, "fadd")
+_overload_operator(operator.sub, "fsub")
+_overload_operator(operator.mul, "fmul")
+_overload_operator(operator.truediv, "fdiv")
+
+# Adding this rounds a float to a whole number n, and leaves n + 127 in its lowest bits.
+_ROUNDER = 1.5 * 2**23 + 127
+
+
+@helper
+def exp(x: Any) -> Any:
+    """e to the x, to about two units in the last place; 0 below -87, and finite above 88."""
+    bounded = 0.0 - maximum(0.0 - maximum(x, -87.0), -88.0)
+    rounded = fma(bounded, 1.4426950408889634, _ROUNDER)
+    twos = rounded - _ROUNDER
+    # ln 2 comes in two parts, the first so short that its product is exact.
+    rest = fma(twos, -0.000031946184945, fma(twos, -0.693115234375, bounded))
+    series = fma(fma(fma(rest, 1 / 5040, 1 / 720), rest, 1 / 120), rest, 1 / 24)
+    series = fma(fma(fma(fma(series, rest, 1 / 6), rest, 0.5), rest, 1.0), rest, 1.0)
+    return _zero_if_less(x, -87.0, series * _low_bits_as_exponent(rounded))
