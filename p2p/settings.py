@@ -7,17 +7,14 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import pydantic
-import yaml
 from pydantic import BeforeValidator, Field, JsonValue, NonNegativeInt, PositiveInt
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
 
-from p2p.batch.decoding import read_text
-from p2p.dotenv import read_dotenv
 from p2p.errors import P2PError
 from p2p.link.options import MAX_WORLD_SIZE, LinkOptions
+from p2p.settings_files import read_config, read_dotenv
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-MAX_CONFIG_CHARS = 64 * 1024
 
 # Any other setting has the variable P2P_ and its name in capitals.
 _VARIABLES = {
@@ -156,7 +153,7 @@ def load_settings(flags: Mapping[str, Any], config_file: str | None = None) -> S
     if _SLURM_VARIABLES["world_size"] in os.environ:
         found |= {n: (os.environ[v], v) for n, v in _SLURM_VARIABLES.items() if v in os.environ}
     if config_file is not None:
-        found |= {n: (v, f"{n} in {config_file}") for n, v in _read_config(config_file).items()}
+        found |= {n: (v, f"{n} in {config_file}") for n, v in _config_values(config_file).items()}
     for source, place in ((read_dotenv(), " in .env"), (os.environ, "")):
         for name in names - {"engine_args"}:
             if value := source.get(variable(name), "").strip():
@@ -176,29 +173,11 @@ def load_settings(flags: Mapping[str, Any], config_file: str | None = None) -> S
         raise P2PError(f"{called} is {shown}. {problem['msg']}.") from None
 
 
-def _read_config(path: str) -> dict[str, Any]:
-    text = read_text(path, path)
-    if len(text) > MAX_CONFIG_CHARS:
-        raise P2PError(
-            f"{path} is longer than a config file may be ({MAX_CONFIG_CHARS} characters)."
-        )
-    try:
-        # Aliases could make a short file expand without limit.
-        if any(isinstance(event, yaml.AliasEvent) for event in yaml.parse(text)):
-            raise P2PError(f"{path} uses a YAML alias (*name). Write the value out.")
-        config = yaml.safe_load(text) or {}
-    except yaml.MarkedYAMLError as error:
-        line = f" line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise P2PError(f"{path}{line}: not YAML or JSON ({error.problem}).") from None
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
-        raise P2PError(f"{path}: not YAML or JSON ({str(error).splitlines()[0]}).") from None
-    if not isinstance(config, dict):
-        raise P2PError(f"{path} must hold settings as `name: value` lines.")
-
+def _config_values(path: str) -> dict[str, Any]:
     by_spelling = {variable(name).lower(): name for name in Settings.model_fields}
     by_spelling |= {name: name for name in Settings.model_fields}
     settings = {}
-    for key, value in config.items():
+    for key, value in read_config(path).items():
         spelt = str(key).strip().lower().replace("-", "_")
         if spelt not in by_spelling:
             close = difflib.get_close_matches(spelt, by_spelling, 1)

@@ -40,7 +40,7 @@ def read_text(path: str, name: str) -> str:
             data = _read_bytes(sys.stdin.buffer, name)
     except OSError as error:
         raise P2PError(f"cannot read the prompt file {name}: {error.strerror}.") from None
-    return _decode(data, name)
+    return decode(data, name)
 
 
 def _refuse_suffix(path: str, name: str) -> None:
@@ -65,7 +65,7 @@ def _read_bytes(file: BinaryIO, name: str) -> bytearray:
     raise P2PError(f"{name} is larger than {MAX_FILE_BYTES >> 20} MiB. Split it into runs.")
 
 
-def _decode(data: bytearray, name: str) -> str:
+def decode(data: bytearray, name: str) -> str:
     for starts, problem in _OTHER_STARTS.items():
         if data.startswith(starts):
             raise P2PError(f"{name} {problem}")

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from importlib.metadata import version
 
 from p2p import logs
-from p2p.dotenv import load_hub_variables
 from p2p.errors import P2PError
+from p2p.settings_files import load_hub_variables
 
 # Each is a module of this package with `add_arguments(parser)` and `run(args)`.
 COMMANDS = {

@@ -1,0 +1,70 @@
+"""Reads the two files that hold settings: `.env` in the working folder, and `--config`."""
+
+import io
+import os
+from pathlib import Path
+from typing import Any
+
+import yaml
+from dotenv import dotenv_values
+
+from p2p.batch.decoding import decode
+from p2p.errors import P2PError
+
+MAX_BYTES = 256 * 1024
+MAX_DEPTH = 32
+
+
+def read_dotenv() -> dict[str, str]:
+    if not Path(".env").is_file():
+        return {}
+    values = dotenv_values(stream=io.StringIO(_read(".env")))
+    return {name: value for name, value in values.items() if value}
+
+
+def load_hub_variables() -> None:
+    """huggingface_hub reads the environment alone, and only when it is first imported."""
+    for name, value in read_dotenv().items():
+        if name.startswith("HF_") or name == "CACHE_DIR":
+            os.environ.setdefault(name, value)
+
+
+def read_config(path: str) -> dict[Any, Any]:
+    text = _read(path)
+    # JSON may be indented with tabs, which YAML refuses; inside a JSON string a tab is escaped.
+    if text.lstrip().startswith("{"):
+        text = text.replace("\t", " ")
+    try:
+        _check_shape(text, path)
+        config = yaml.safe_load(text) or {}
+    except yaml.MarkedYAMLError as error:
+        line = f" line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise P2PError(f"{path}{line}: not YAML or JSON ({error.problem}).") from None
+    except (yaml.YAMLError, ValueError) as error:
+        raise P2PError(f"{path}: not YAML or JSON ({str(error).splitlines()[0]}).") from None
+    if not isinstance(config, dict):
+        raise P2PError(f"{path} must hold settings as `name: value` lines.")
+    return config
+
+
+def _check_shape(text: str, path: str) -> None:
+    depth = 0
+    for event in yaml.parse(text):
+        # Aliases could make a short file expand without limit.
+        if isinstance(event, yaml.AliasEvent):
+            raise P2PError(f"{path} uses a YAML alias (*name). Write the value out.")
+        depth += isinstance(event, yaml.CollectionStartEvent)
+        depth -= isinstance(event, yaml.CollectionEndEvent)
+        if depth > MAX_DEPTH:
+            raise P2PError(f"{path} is nested more than {MAX_DEPTH} deep.")
+
+
+def _read(path: str) -> str:
+    try:
+        with Path(path).expanduser().open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise P2PError(f"cannot read {path}: {error.strerror}.") from None
+    if len(data) > MAX_BYTES:
+        raise P2PError(f"{path} is longer than a file of settings may be ({MAX_BYTES >> 10} KiB).")
+    return decode(bytearray(data), path)

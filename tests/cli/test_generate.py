@@ -1,0 +1,73 @@
+"""What generate.py answers or refuses before it imports vLLM."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.ranks import ROOT
+
+HEAVY = "import sys; sys.modules.update(vllm=None, torch=None, transformers=None)"
+
+
+@pytest.fixture
+def p2p(tmp_path):
+    def run(*words, stdin=""):
+        return subprocess.run(
+            [sys.executable, "-c", f"{HEAVY}; from p2p.cli.main import main; exit(main())", *words],
+            input=stdin,
+            capture_output=True,
+            text=True,
+            cwd=tmp_path,
+            start_new_session=True,
+        )
+
+    return run
+
+
+@pytest.mark.parametrize("command", ["generate", "shard", "selftest"])
+def test_help_needs_no_vllm(p2p, command):
+    assert "--model" in p2p(command, "--help").stdout
+
+
+def test_a_dry_run_prints_the_requests_and_starts_nothing(p2p):
+    done = p2p("generate", "--prompt_file", "-", "--chat", "--dry-run", stdin="one\ntwo\n")
+    assert [json.loads(line) for line in done.stdout.splitlines()] == [
+        {"id": n, "messages": [{"role": "user", "content": text}]}
+        for n, text in enumerate(["one", "two"])
+    ]
+
+
+def test_the_documented_config_file_loads(p2p):
+    config = str(ROOT / "examples" / "generate.yaml")
+    assert p2p("generate", "--config", config, "--dry-run").returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("words", "error"),
+    [
+        (["--prompt-file", "bad.jsonl"], 'bad.jsonl line 2: no "prompt"'),
+        (["--prompt-file", "good.jsonl", "--output-file", "./good.jsonl"], "is the prompt file"),
+        (["--prompt-file", "good.jsonl", "--n", "2"], "good.jsonl line 1, with the sampling flags"),
+        (["--top-p", "3"], "top_p"),
+        (["--rank", "2", "--world-size", "2"], "RANK is 2"),
+        (["--world-size", "2", "--iroh-relay", "off", "--key-file", "key"], "Set IROH_PEER_ID"),
+        (["--model", "./nowhere"], "nowhere"),
+        (["--stages", "31"], "30"),
+        (["--layers", "1,2"], "--layers 1,2"),
+        (["--stages", "2", "--steps-in-flight", "99"], "16 at most"),
+        (["--stages", "2", "--engine-arg", "tensor_parallel_size=2"], "only with one stage"),
+        (["--engine-arg", "hf_token=hf_secret"], "set HF_TOKEN"),
+    ],
+)
+def test_bad_input_is_one_error_line(p2p, tmp_path, words, error):
+    good = '{"prompt": "a", "temperature": 0}\n'
+    (tmp_path / "good.jsonl").write_text(good)
+    (tmp_path / "bad.jsonl").write_text(good + '{"promt": "b"}\n')
+    done = p2p("generate", *words)
+    assert done.returncode == 1
+    assert error in done.stderr.splitlines()[-1]
+    assert "Traceback" not in done.stderr
+    assert "hf_secret" not in done.stderr
+    assert (tmp_path / "good.jsonl").read_text() == good

@@ -1,0 +1,137 @@
+"""When a stage fails, every rank says which and exits non-zero, and nothing is left running."""
+
+import os
+import shutil
+import signal
+import time
+
+import psutil
+import pytest
+from safetensors.numpy import load_file, save_file
+
+from tests.support.ranks import EXACT
+
+# What the README promises. The links give a silent stage 10 s.
+NOTICED_WITHIN_S = 15
+QUICK = {"id": "quick", "prompt": "the rain", "max_tokens": 2}
+ENDLESS = [QUICK, *({"prompt": f"{n}", "max_tokens": 500, "ignore_eos": True} for n in range(400))]
+SLOWLY = ["--max-num-seqs", 4]
+
+
+def is_running(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def assert_all_end(processes):
+    deadline = time.monotonic() + NOTICED_WITHIN_S
+    while any(map(is_running, processes)):
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+@pytest.mark.parametrize(
+    "victim", [pytest.param(0, marks=pytest.mark.slow), 1, pytest.param(2, marks=pytest.mark.slow)]
+)
+def test_a_rank_killed_mid_run_is_named_by_the_others_and_finished_rows_are_kept(
+    ranks, model, victim
+):
+    source = ["--model", model("llama")]
+    ring = ranks.ring([*source, *EXACT, *SLOWLY, *ranks.files(ENDLESS)], source, source)
+    ring[0].wait_until(ranks.results)
+    ring.pop(victim).process.kill()
+    for rank in ring:
+        assert f"rank {victim} is gone" in rank.fails(NOTICED_WITHIN_S)
+    assert ranks.results()[0]["id"] == "quick"
+
+
+def test_a_rank_that_dies_while_the_other_is_still_loading_is_named(ranks, model):
+    first, second = ranks.ring(*[["--model", model("llama")]] * 2)
+    first.wait_for("loading layers")
+    second.process.terminate()
+    assert "rank 1 was interrupted" in first.fails(NOTICED_WITHIN_S)
+    assert second.process.wait(NOTICED_WITHIN_S) == 128 + signal.SIGTERM
+
+
+def test_ctrl_c_ends_every_stage_and_keeps_finished_rows(ranks, model):
+    run = ranks.start(
+        "--model", model("llama"), "--stages", 2, *EXACT, *SLOWLY, *ranks.files(ENDLESS)
+    )
+    run.wait_until(ranks.results)
+    children = psutil.Process(run.process.pid).children(recursive=True)
+    assert children
+    os.killpg(run.process.pid, signal.SIGINT)
+    assert run.process.wait(NOTICED_WITHIN_S) == 128 + signal.SIGINT
+    assert not any(map(is_running, children))
+    assert "Traceback" not in run.log
+    assert ranks.results()[0]["id"] == "quick"
+
+
+@pytest.mark.parametrize("under_uv", [False, True])
+def test_sigkill_to_the_first_process_ends_its_children(ranks, model, under_uv):
+    prefix = ["uv", "run", "--no-project"] if under_uv else []
+    run = ranks.start("--model", model("llama"), "--stages", 3, prefix=prefix)
+    run.wait_for("[rank 2] loading layers")
+    children = psutil.Process(run.process.pid).children(recursive=True)
+    assert len(children) >= 2 + under_uv
+    run.process.kill()
+    assert_all_end(children)
+
+
+def test_a_local_stage_that_is_killed_is_named(ranks, model):
+    run = ranks.start("--model", model("llama"), "--stages", 2)
+    run.wait_for("[rank 1] loading layers")
+    [child] = [
+        process
+        for process in psutil.Process(run.process.pid).children()
+        if "p2p.pipeline.child" in process.cmdline()
+    ]
+    child.kill()
+    assert "rank 1 was killed" in run.fails(NOTICED_WITHIN_S)
+
+
+@pytest.mark.parametrize(
+    ("layer", "stages", "culprit"),
+    [
+        (1, 2, 0),
+        pytest.param(3, 3, 1, marks=pytest.mark.slow),
+        (5, 2, 1),
+        pytest.param(1, 1, 0, marks=pytest.mark.slow),
+    ],
+)
+def test_nan_is_an_error_that_names_the_stage_and_stores_nothing(
+    ranks, model, layer, stages, culprit
+):
+    damaged = shutil.copytree(model("llama"), ranks.folder / "damaged")
+    tensors = load_file(damaged / "model.safetensors")
+    tensors[f"model.layers.{layer}.mlp.down_proj.weight"][0, 0] = float("nan")
+    save_file(tensors, damaged / "model.safetensors", metadata={"format": "pt"})
+    source = ["--model", damaged]
+    for rank in ranks.ring([*source, *EXACT, *ranks.files([QUICK])], *[source] * (stages - 1)):
+        assert f"rank {culprit} produced NaN" in rank.fails()
+    assert ranks.results() == []
+
+
+def test_too_little_memory_names_the_stage_and_what_to_lower(ranks, model):
+    source = ["--model", model("llama")]
+    for rank in ranks.ring(source, [*source, "--engine-arg", "kv_cache_memory_bytes=100000"]):
+        error = rank.fails()
+        assert "rank 1 ran out of memory" in error
+        assert "--max-model-len" in error
+
+
+def test_a_truncated_shard_stops_every_rank_and_is_named(ranks, model):
+    shards = ranks.shard(model("llama"), "--num-shards", 2)
+    [file] = (shards / "shard_1").glob("*.safetensors")
+    os.truncate(file, file.stat().st_size - 100)
+    assert file.name in ranks.start("--model", shards, "--stages", 2).fails()
+
+
+def test_a_whole_model_that_lacks_a_tensor_is_refused_by_name(ranks, model):
+    damaged = shutil.copytree(model("llama"), ranks.folder / "damaged")
+    tensors = load_file(damaged / "model.safetensors")
+    del tensors["model.layers.4.mlp.down_proj.weight"]
+    save_file(tensors, damaged / "model.safetensors", metadata={"format": "pt"})
+    assert "layers.4.mlp.down_proj" in ranks.start("--model", damaged, "--stages", 2).fails()

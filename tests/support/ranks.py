@@ -1,0 +1,115 @@
+"""Runs generate.py as users do, one process for each rank."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from contextlib import ExitStack
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+PATIENCE_S = 300
+EXACT = ["--dtype", "float32", "--temperature", "0"]
+
+
+class Rank:
+    """A running command, with its standard output and error in files."""
+
+    def __init__(self, folder, name, arguments, env=None, prefix=(), script="generate.py"):
+        self._out, self._err = folder / f"{name}.out", folder / f"{name}.log"
+        inherited = {
+            key: value
+            for key, value in os.environ.items()
+            if not key.startswith(("P2P_", "IROH_", "SLURM_", "RANK", "WORLD_SIZE", "LOCAL_RANK"))
+        }
+        inherited |= {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
+        command = ["-m", "p2p"] if script is None else [ROOT / script]
+        with self._out.open("wb") as out, self._err.open("wb") as err:
+            self.process = subprocess.Popen(
+                [*prefix, sys.executable, *command, *map(str, arguments)],
+                env=inherited | {key: str(value) for key, value in (env or {}).items()},
+                cwd=folder,
+                stdin=subprocess.DEVNULL,
+                stdout=out,
+                stderr=err,
+                start_new_session=True,
+            )
+
+    @property
+    def log(self):
+        return self._err.read_text(errors="replace")
+
+    @property
+    def printed(self):
+        return self._out.read_text()
+
+    def wait_for(self, text):
+        self.wait_until(lambda: text in self.log)
+
+    def wait_until(self, condition):
+        deadline = time.monotonic() + PATIENCE_S
+        while True:
+            ended = self.process.poll() is not None
+            if condition():
+                return
+            assert not ended and time.monotonic() < deadline, self.log
+            time.sleep(0.05)
+
+    def succeeds(self):
+        assert self.process.wait(PATIENCE_S) == 0, self.log
+        assert "Traceback" not in self.log
+        return self
+
+    def fails(self, within_s=PATIENCE_S):
+        """Its error line."""
+        assert self.process.wait(within_s) > 0, self.log
+        assert "Traceback" not in self.log
+        return self.log[self.log.rindex("error: ") :]
+
+    def stop(self):
+        if self.process.poll() is None:
+            self.process.kill()
+            self.process.wait()
+
+
+class Ranks(ExitStack):
+    """Starts commands in one folder, and ends those that still run when it closes."""
+
+    def __init__(self, folder):
+        super().__init__()
+        self.folder = folder
+        self._started = 0
+
+    def start(self, *arguments, **options):
+        self._started += 1
+        rank = Rank(self.folder, f"process-{self._started}", arguments, **options)
+        self.callback(rank.stop)
+        return rank
+
+    def ring(self, *each_ranks_arguments):
+        """Ranks that meet in a folder."""
+        stages = len(each_ranks_arguments)
+        meeting = self.folder / f"meeting-{self._started}"
+        return [
+            self.start(*arguments, env={"RANK": r, "WORLD_SIZE": stages, "P2P_RENDEZVOUS": meeting})
+            for r, arguments in enumerate(each_ranks_arguments)
+        ]
+
+    def files(self, rows, name="run"):
+        """The flags that read these rows and write `results(name)`."""
+        prompts = self.folder / f"{name}-prompts.jsonl"
+        prompts.write_text("".join(json.dumps(row) + "\n" for row in rows))
+        return ["--prompt-file", prompts, "--output-file", self.folder / f"{name}.jsonl"]
+
+    def results(self, name="run"):
+        path = self.folder / f"{name}.jsonl"
+        whole_lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
+        return [json.loads(line) for line in whole_lines]
+
+    def shard(self, model, *arguments, name="shards"):
+        target = self.folder / name
+        self.start(
+            "--model", model, "--local-dir", target, *arguments, script="shard.py"
+        ).succeeds()
+        return target
