@@ -15,7 +15,7 @@ from p2p.errors import P2PError
 from p2p.shards.config import Config, read_config
 from p2p.shards.files import MIB, as_utf8, is_inside, parse_object
 from p2p.shards.headers import Tensor, read_header
-from p2p.shards.layout import Layout, find_layout
+from p2p.shards.layout import Layout, UnknownLayout, find_layout
 from p2p.shards.store import TEMPLATES, Store
 
 INDEX = "model.safetensors.index.json"
@@ -100,7 +100,8 @@ class Checkpoint:
         return digest.hexdigest()[:32]
 
 
-def read_checkpoint(store: Store) -> Checkpoint:
+def read_checkpoint(store: Store, *, to_cut: bool = True) -> Checkpoint:
+    """Unless it is `to_cut`, a model need not have layers that can be told apart."""
     config = read_config(store)
     files, promised = _weight_files(store)
     tensors: dict[str, Tensor] = {}
@@ -127,7 +128,13 @@ def read_checkpoint(store: Store) -> Checkpoint:
                 "Copy or download the model again."
             )
     listed = list(tensors.values())
-    return Checkpoint(store, config, listed, metadata, find_layout(listed, config, store.name))
+    try:
+        layout = find_layout(listed, config, store.name)
+    except UnknownLayout:
+        if to_cut:
+            raise
+        layout = Layout("", [[] for _ in range(config.num_layers)], [], [], everywhere=listed)
+    return Checkpoint(store, config, listed, metadata, layout)
 
 
 def _weight_files(store: Store) -> tuple[list[str], dict[str, str]]:

@@ -11,12 +11,16 @@ from p2p.shards.headers import Tensor
 
 # The first number in a name is the position in a stack: model.layers.7.mlp.experts.3.weight
 _IN_STACK = re.compile(r"((?:[^.]+\.)+?)([0-9]{1,6})\.")
-_OTHER_SENSE = re.compile(r"vis(ion|ual)|audio|image|speech|projector|(^|\.)vit\.")
+_OTHER_SENSE = re.compile(r"vis(ion|ual)|audio|image|speech|projector|qformer|resampler|\bvit\.")
 _EMBEDDING = re.compile(
     r"(^|\.)(embed_tokens|wte|word_embeddings|tok_embeddings|embed_in|embeddings?|embed)\.\w+$"
 )
 _HEAD = re.compile(r"(^|\.)(lm_head|embed_out|output_layer)\.|^(language_model\.)?(output|head)\.")
 _DRAFT_HEAD = re.compile(r"(^|\.)(mtp|mtp_layers|nextn)\.")
+
+
+class UnknownLayout(P2PError):
+    """The tensors do not fall into the layers that the config gives."""
 
 
 @dataclass(frozen=True)
@@ -87,14 +91,14 @@ def _decoder_stack(stacks: dict[str, dict[int, list[Tensor]]], count: int, model
         return not (_OTHER_SENSE.search(prefix) or _DRAFT_HEAD.search(prefix)), size
 
     if not stacks:
-        raise P2PError(
+        raise UnknownLayout(
             f"{model} has an unknown layout: no tensor has a layer number in its name, "
             "as model.layers.0.mlp.weight does, so it cannot be cut between layers."
         )
     prefix = max(sorted(stacks), key=weight)
     absent = [number for number in range(count) if number not in stacks[prefix]]
     if absent:
-        raise P2PError(
+        raise UnknownLayout(
             f"{model} has no tensors named {prefix}{absent[0]}.*, though its config.json gives "
             f"{count} layers ({len(absent)} are absent). Either weights are missing, or layers "
             "share their weights and cannot be cut apart."
@@ -118,7 +122,8 @@ def _check_layers_alike(layout: Layout, model: str) -> None:
         if count == 1 and odd < usual and len(usual - odd) == 1:
             number = next(i for i, layer in enumerate(layout.layers) if modules(layer) == odd)
             name = f"{layout.prefix}{number}.{min(usual - odd)}.weight"
-            raise _missing(model, f"{name}, which every other layer has")
+            if number > 0 or "norm" not in name:  # some first layers lean on the embeddings' norm
+                raise _missing(model, f"{name}, which every other layer has")
 
 
 def _missing(model: str, what: str) -> P2PError:

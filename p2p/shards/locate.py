@@ -66,7 +66,7 @@ def locate(
     if manifest := find_manifest(store):
         return _shard(store, manifest, cache)
 
-    checkpoint = read_checkpoint(store)
+    checkpoint = read_checkpoint(store, to_cut=world_size > 1)
     config, layout = checkpoint.config, checkpoint.layout
     described = partial(
         StageSource,

@@ -15,6 +15,7 @@ from tests.shards.weights import (
     edit_json,
     flip_last_byte,
     layer_numbers,
+    noise,
     read_folder,
     read_stage,
     save_model,
@@ -50,6 +51,18 @@ def test_a_whole_model_gives_each_stage_its_own_tensors_in_place(llama, cache):
 
 def test_one_stage_gets_every_tensor(llama):
     assert read_stage(locate(str(llama), 0, 1).prepare((6,))) == read_folder(llama)
+
+
+def test_a_model_that_loops_over_its_layers_runs_whole_but_is_not_cut():
+    model = save_model("model", num_hidden_layers=8)
+    assert read_stage(locate("model", 0, 1).prepare((8,))) == read_folder(model)
+    with pytest.raises(P2PError, match="cannot be cut apart"):
+        locate("model", 0, 2)
+
+
+def test_a_first_layer_without_a_norm_is_not_taken_for_damage():
+    norms = {f"model.layers.{n}.attn_norm.weight": noise("norm", (8,)) for n in (1, 2, 3)}
+    assert locate(str(save_model("model", tensors_for() | norms)), 0, 2).split == (2, 2)
 
 
 def test_a_shard_stands_in_for_its_deleted_source(llama, cut):
