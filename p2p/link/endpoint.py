@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import logging
 import socket
 from collections.abc import Callable
 from contextlib import suppress
@@ -11,10 +12,13 @@ import iroh
 from p2p.link.options import LinkError, LinkOptions
 from p2p.link.peers import Peer, is_numeric
 
+log = logging.getLogger(__name__)
+
 # The version is in the greeting instead, so that two versions can tell each other theirs.
 ALPN = b"p2p-vllm/link"
 ATTEMPT_S = 15
 RELAY_WAIT_S = 5
+PORT_WAIT_S = 4  # an endpoint that has just closed keeps its port for up to 3 s
 
 
 class Endpoint:
@@ -38,7 +42,7 @@ class Endpoint:
             builder.secret_key(secret)
             builder.alpns([ALPN])
             if options.port:
-                for address in _bind_addresses(options.port):
+                for address in await _bind_addresses(options.port):
                     builder.bind_addr(address)
             return cls(await builder.bind(), options.relay_mode)
         except iroh.IrohError as error:
@@ -113,8 +117,15 @@ class Endpoint:
         except LinkError as error:
             on_trouble(str(error))
         except iroh.IrohError as error:
-            on_trouble(error.message().partition("\n")[0])
+            log.debug("calling %s failed: %s", peer, error.message())
+            unknown = "No addressing information" in error.message()
+            on_trouble("discovery has not found this id" if unknown else "it did not take the call")
         return None
+
+
+def id_at(connection: iroh.Connection) -> str:
+    """The other end's id, which it has proven in the TLS handshake."""
+    return connection.remote_id().to_bytes().hex()
 
 
 async def _look_up(address: str) -> list[str]:
@@ -127,7 +138,15 @@ async def _look_up(address: str) -> list[str]:
     return [f"[{ip}]:{port}" if ":" in ip else f"{ip}:{port}" for ip in ips]
 
 
-def _bind_addresses(port: int) -> list[str]:
+async def _bind_addresses(port: int) -> list[str]:
+    for _ in range(int(PORT_WAIT_S * 10)):
+        with suppress(LinkError):
+            return _probe_port(port)
+        await asyncio.sleep(0.1)
+    return _probe_port(port)
+
+
+def _probe_port(port: int) -> list[str]:
     """Try the port first: iroh does not say why a bind failed, and a host may lack IPv6."""
     addresses = []
     for family, host in ((socket.AF_INET, "0.0.0.0"), (socket.AF_INET6, "[::]")):

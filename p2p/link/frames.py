@@ -23,6 +23,7 @@ class FrameDecoder:
         self._header = b""
         self._body = bytearray()
         self.missing = 0
+        self.count = 0  # of the frames that have begun
 
     def feed(self, data: memoryview) -> Iterator[memoryview]:
         """The frames that `data` completes, each in a buffer of its own."""
@@ -34,6 +35,7 @@ class FrameDecoder:
                 if len(self._header) < HEADER.size:
                     return
                 self.missing = self._checked_size()
+                self.count += 1
             piece, data = data[: self.missing], data[self.missing :]
             self._body += piece
             self.missing -= len(piece)

@@ -1,7 +1,9 @@
-"""What two stages tell each other before there is a link, and when they disagree. No I/O."""
+"""What two stages tell each other before there is a link, and when they disagree."""
 
+import struct
 from typing import Annotated
 
+import iroh
 import msgspec
 
 from p2p.link.options import MAX_WORLD_SIZE
@@ -10,6 +12,7 @@ from p2p.link.peers import Peer, printable
 VERSION = 1
 MAX_GREETING_BYTES = 256 * 1024
 MAX_FAULT_LETTERS = 1000
+LENGTH = struct.Struct("<I")
 
 Number = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
 
@@ -39,7 +42,20 @@ class BadGreeting(Exception):
     pass
 
 
-def decode(data: bytes) -> Greeting:
+async def write_greeting(stream: iroh.BiStream, message: Greeting) -> None:
+    data = msgspec.json.encode(message)
+    await stream.send().write_all(LENGTH.pack(len(data)) + data)
+
+
+async def read_greeting(stream: iroh.BiStream) -> Greeting:
+    incoming = stream.recv()
+    (size,) = LENGTH.unpack(await incoming.read_exact(LENGTH.size))
+    if size > MAX_GREETING_BYTES:
+        raise BadGreeting("its greeting is oversized")
+    return _decode(await incoming.read_exact(size))
+
+
+def _decode(data: bytes) -> Greeting:
     try:
         basics = msgspec.json.decode(data, type=Basics)
         if basics.version != VERSION:

@@ -61,14 +61,16 @@ def _rotate_left(word: int, bits: int) -> int:
 @contextmanager
 def stage_key(options: LinkOptions, next_id: str | None = None) -> Iterator[bytes]:
     """This stage's secret key. A key file stays locked against other stages meanwhile."""
-    if options.seed is not None:
+    if options.rendezvous:
+        if options.seed is not None or options.key_file:
+            log.info("keys are fresh with P2P_RENDEZVOUS: IROH_SEED and P2P_KEY_FILE are not used")
+        yield secrets.token_bytes(32)
+    elif options.seed is not None:
         log.warning(
             "IROH_SEED is set: anyone who guesses the number has this stage's key, and can pose "
             "as it and read the prompts. Unset it to get a private key."
         )
         yield key_from_seed(options.seed)
-    elif options.rendezvous and not options.key_file:
-        yield secrets.token_bytes(32)
     else:
         with ExitStack() as held:
             try:

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections import deque
 from collections.abc import Callable, Coroutine, Sequence
 from contextlib import suppress
@@ -20,6 +21,7 @@ log = logging.getLogger(__name__)
 CLOSED_CLEANLY = "closed its link cleanly"
 MIN_READ_BYTES = 64 * 1024
 MAX_READ_BYTES = 1024 * 1024
+MAX_PAUSE_S = 0.002
 PADDING_BYTES = 2 * 1024 * 1024
 PADDING_S = 2
 RTT_SAMPLES = 30
@@ -54,6 +56,7 @@ class Link:
         self._outgoing = stream.send()
         self._reader, self._writer = Reader(stream.recv()), Writer(self._outgoing)
         self._received_bytes = 0
+        self._timed_frame, self._timed_from = 0, (0.0, 0)
         self._direct: bool | None = None
         self._rtts_s: deque[float] = deque(maxlen=RTT_SAMPLES)
         self._rtt_s = self._logged_rtt_s = 0.0
@@ -64,7 +67,7 @@ class Link:
             self._spawn(job)
 
     def send(self, parts: Sequence[bytes | memoryview]) -> None:
-        views = [view.cast("B") for view in map(memoryview, parts) if view.nbytes]
+        views = [view.cast("B") for part in parts if (view := memoryview(part)).nbytes]
         size = sum(map(len, views))
         if size > MAX_FRAME_BYTES:
             raise LinkError(
@@ -88,6 +91,9 @@ class Link:
                     await self._outgoing.finish()
                     await self._ended.wait()
         self._end("did not take the last frames in time")
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        # Each of these keeps the UDP port bound, and the caller may keep the mesh.
+        del self._connection, self._outgoing, self._reader
 
     def _spawn(self, job: Coroutine[Any, Any, None]) -> None:
         task = asyncio.create_task(job)
@@ -116,7 +122,7 @@ class Link:
                     for frame in decoder.feed(data):
                         self._on_frame(self._rank, frame)
                 # A read that is ready does not yield, and other links need their turn.
-                await asyncio.sleep(0)
+                await asyncio.sleep(self._pause_s(decoder))
             decoder.end()
             self._end(CLOSED_CLEANLY)
         except BadFrame as error:
@@ -127,6 +133,19 @@ class Link:
         except Exception as error:
             log.debug("handling a frame from rank %d failed", self._rank, exc_info=True)
             self._end(f"sent a frame that could not be handled ({printable(str(error))})")
+
+    def _pause_s(self, decoder: FrameDecoder) -> float:
+        """How long to leave a frame to arrive, rather than wake for each of its packets.
+
+        It is well within the time that the rest would take at the rate so far.
+        """
+        now = time.monotonic()
+        if not decoder.missing or decoder.count != self._timed_frame:
+            self._timed_frame, self._timed_from = decoder.count, (now, self._received_bytes)
+            return 0
+        since, bytes_then = self._timed_from
+        rest_s = decoder.missing * (now - since) / (self._received_bytes - bytes_then)
+        return min(rest_s / 3, MAX_PAUSE_S) if rest_s > 0.003 else 0
 
     async def _watch(self) -> None:
         """Send heartbeats, and end the link when no packet at all comes back.

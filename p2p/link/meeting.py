@@ -7,17 +7,21 @@ A disagreement travels the same way, so that every stage stops with the same mes
 
 import asyncio
 import logging
-import struct
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from typing import Any
 
 import iroh
-import msgspec
 
 from p2p.link import greeting
-from p2p.link.endpoint import Endpoint
-from p2p.link.greeting import MAX_FAULT_LETTERS, MAX_GREETING_BYTES, BadGreeting, Greeting
+from p2p.link.endpoint import Endpoint, id_at
+from p2p.link.greeting import (
+    MAX_FAULT_LETTERS,
+    BadGreeting,
+    Greeting,
+    read_greeting,
+    write_greeting,
+)
 from p2p.link.options import LinkError, LinkOptions
 from p2p.link.peers import Peer, printable
 from p2p.link.rendezvous import Rendezvous
@@ -25,13 +29,12 @@ from p2p.link.roster import Roster
 
 log = logging.getLogger(__name__)
 
-ANSWER_S = 15
+ANSWER_S = 10
 LINGER_S = 4  # how long a stage that is stopping stays to tell the others why
 REFUSED_S = 20  # time enough for the previous run's stage to exit
 REMINDER_S = 30
 MAX_CALLERS = 64
 MAX_WARNINGS = 20
-LENGTH = struct.Struct("<I")
 BROKEN = (iroh.IrohError, BadGreeting, TimeoutError)
 
 
@@ -46,7 +49,7 @@ class Meeting:
         self._id = endpoint.describe().id
         self.roster = Roster(options, self._id)
         self._folder = Rendezvous(options.rendezvous, options.rank) if options.rendezvous else None
-        self._rival: Peer | None = None
+        self._following: iroh.Connection | None = None
         self._unlinked = options.linked_ranks
         self._fault: str | None = None
         self._told: set[str] = set()
@@ -71,8 +74,9 @@ class Meeting:
                 await self._spread_fault()
                 raise LinkError(self._fault)
         finally:
-            for task in self._seekers:
-                task.cancel()
+            while self._seekers:
+                self._seekers.pop().cancel()
+            self._following = None
 
     def fail(self, fault: str | None) -> None:
         """Stop joining. Nothing that is said after the links are up can stop a stage."""
@@ -82,6 +86,8 @@ class Meeting:
     def close(self) -> None:
         for task in (self._listener, *self._seekers, *self._callers):
             task.cancel()
+        # A cancelled task refers back to us, and the cycle would keep the UDP port bound.
+        del self._listener
         if self._folder:
             self._folder.withdraw(self._id)
 
@@ -124,7 +130,7 @@ class Meeting:
 
     async def _spread_fault(self) -> None:
         for rank in {*self.roster.given, *self.roster.learned()} - {self._options.rank}:
-            self._seek(self._tell_fault(rank))
+            self._seek(self._call_once(rank))
         with suppress(TimeoutError):
             async with asyncio.timeout(LINGER_S):
                 while len(self._told) < self._largest_world - 1:
@@ -140,14 +146,16 @@ class Meeting:
             connection, peer = await self._endpoint.dial(
                 lambda: self.roster.given.get(rank), self._note_trouble
             )
+            self._following = connection
             try:
-                await self._ask_until_refused(connection, peer)
+                refusal = await self._ask_until_refused(connection, peer)
                 self._note_trouble("it belongs to a pipeline that is already running")
                 refused_since = refused_since or clock()
                 if clock() - refused_since > REFUSED_S:
                     self.fail(
-                        f"rank {rank} ({peer}) is in a running pipeline that has no place for "
-                        f"this rank {self._options.rank} of {self._options.world_size}. Stop that "
+                        f"the next stage ({peer}) is rank {refusal.rank} of {refusal.world_size} "
+                        "in a running pipeline, which has no place for this rank "
+                        f"{self._options.rank} of {self._options.world_size}. Stop that "
                         "pipeline, or check RANK, WORLD_SIZE, IROH_PEER_ID and P2P_RENDEZVOUS."
                     )
             except BROKEN as error:
@@ -157,21 +165,19 @@ class Meeting:
                 self.roster.ahead = []
             await asyncio.sleep(0.5)
 
-    async def _ask_until_refused(self, connection: iroh.Connection, peer: Peer) -> None:
+    async def _ask_until_refused(self, connection: iroh.Connection, peer: Peer) -> Greeting:
         rank = self._options.next_rank
         pause_s = 0.0
         while True:
             answer, _ = await self._ask(connection, rank)
             if answer.refused:
-                return
+                return answer
             before = self.roster.ahead
             if self._unlinked and not self._fault:
                 self.roster.learn(peer, answer.roster)
                 self.fail(self.roster.conflict())
             pause_s = 0.03 if self.roster.ahead != before else min(pause_s * 1.2 + 0.01, 0.5)
             await asyncio.sleep(pause_s)
-            if self.roster.given[rank].id != peer.id:
-                raise BadGreeting("its record has changed")
 
     async def _open_link(self, rank: int) -> None:
         while True:
@@ -185,7 +191,7 @@ class Meeting:
                     return
             await asyncio.sleep(0.1)
 
-    async def _tell_fault(self, rank: int) -> None:
+    async def _call_once(self, rank: int) -> None:
         connection, _ = await self._endpoint.dial(lambda: self.roster.peer(rank), lambda _: None)
         with suppress(*BROKEN):
             await self._ask(connection, rank)
@@ -195,24 +201,19 @@ class Meeting:
         while True:
             found = await asyncio.to_thread(folder.exchange, self._endpoint.describe())
             for rank, peer in found.items():
-                if rank != self._options.rank and peer.id != self._id:
+                if peer.id != self._id:
                     self.roster.given[rank] = peer
-                elif peer.id != self._id:
-                    self._rival = self.roster.given[rank] = peer
-                elif rank != self._options.rank and self._options.seed is not None:
-                    self._warn(
-                        f"rank {rank}'s record in {folder.folder} has this stage's id. If that "
-                        "stage is running, unset IROH_SEED or give each stage its own."
-                    )
+            # The stage that we follow may have been killed, and a new one started in its place.
+            following, named = self._following, self.roster.given.get(self._options.next_rank)
+            if following and named and id_at(following) != named.id:
+                following.close(0, b"")
             await asyncio.sleep(pause_s)
             pause_s = min(pause_s * 1.1, 1)
 
     async def _confront_rival(self) -> None:
         """Call whoever else wrote our rank's record: mostly an earlier run, which is gone."""
         while True:
-            connection, _ = await self._endpoint.dial(lambda: self._rival, lambda _: None)
-            with suppress(*BROKEN):
-                await self._ask(connection, self._options.rank)
+            await self._call_once(self._options.rank)
             await asyncio.sleep(0.5)
 
     async def _ask(
@@ -224,7 +225,7 @@ class Meeting:
             await write_greeting(stream, question)
             answer = await read_greeting(stream)
         if question.fault or answer.fault:
-            self._told.add(connection.remote_id().to_bytes().hex())
+            self._told.add(id_at(connection))
         if not answer.refused:
             self._compare(answer, rank)
         return answer, stream
@@ -252,7 +253,7 @@ class Meeting:
         try:
             async with asyncio.timeout(ANSWER_S):
                 connection = await (await incoming.accept()).connect()
-            caller = connection.remote_id().to_bytes().hex()
+            caller = id_at(connection)
             if (task := asyncio.current_task()) in self._callers:
                 self._callers[task] = caller
             while True:
@@ -283,6 +284,8 @@ class Meeting:
         rank = self.roster.rank_of(caller)
         if rank is None and self.roster.closed:
             self._warn(f"refused a caller that is not on the roster ({caller[:10]})")
+            return self._greeting(refused=True)
+        if not self._unlinked and (question.link or rank not in (None, question.rank)):
             return self._greeting(refused=True)
         if rank is None:
             self._note_stranger(caller, question)
@@ -328,16 +331,3 @@ class Meeting:
         if message not in self._warned and len(self._warned) < MAX_WARNINGS:
             self._warned.add(message)
             log.warning("rank %d: %s", self._options.rank, message)
-
-
-async def write_greeting(stream: iroh.BiStream, message: Greeting) -> None:
-    data = msgspec.json.encode(message)
-    await stream.send().write_all(LENGTH.pack(len(data)) + data)
-
-
-async def read_greeting(stream: iroh.BiStream) -> Greeting:
-    incoming = stream.recv()
-    (size,) = LENGTH.unpack(await incoming.read_exact(LENGTH.size))
-    if size > MAX_GREETING_BYTES:
-        raise BadGreeting("its greeting is oversized")
-    return greeting.decode(await incoming.read_exact(size))

@@ -65,7 +65,8 @@ class Mesh:
         options = self._options
         if options.world_size == 1:
             return
-        given = parse_peers(options.peers, options) if (options.peers or "").strip() else {}
+        typed = (options.peers or "").strip()
+        given = parse_peers(typed, options) if typed else {}
         next_id = given[options.next_rank].id if given else None
         secret = self._held.enter_context(stage_key(options, next_id))
         check_own_id(given, id_of(secret), options.rank)

@@ -141,18 +141,17 @@ class Writer:
 
     def __init__(self, stream: iroh.SendStream) -> None:
         self._loop = asyncio.get_running_loop()
-        self._stream = stream
+        self._stream: iroh.SendStream | None = stream
         self._calls = _Calls("void", self._resume_soon)
         self._lock = threading.Lock()
         self._queue: deque[memoryview] = deque()
         self._idle = True
-        self._open = True
         self.accepted_bytes = 0
         self.written_bytes = 0
 
     def write(self, parts: Iterable[memoryview]) -> None:
         with self._lock:
-            if not self._open:
+            if not self._stream:
                 return
             for part in parts:
                 self._queue.append(part)
@@ -161,12 +160,12 @@ class Writer:
                 self._advance()
 
     async def drain(self) -> None:
-        while self._open and not self._idle:
+        while self._stream and not self._idle:
             await asyncio.sleep(0.005)
 
     def close(self) -> None:
         with self._lock:
-            self._open = False
+            self._stream = None
             self._queue.clear()
             self._calls.abandon()
 
@@ -175,7 +174,7 @@ class Writer:
 
     def _resume(self) -> None:
         with self._lock:
-            if self._open:
+            if self._stream:
                 self._advance()
 
     def _advance(self) -> None:
@@ -187,7 +186,7 @@ class Writer:
         try:
             self._calls.result()
         except iroh.IrohError:
-            self._open = False
+            self._stream = None
             self._queue.clear()
         if self._queue:
             self._resume_soon()
@@ -195,6 +194,7 @@ class Writer:
             self._idle = True
 
     def _start(self) -> None:
+        assert self._stream
         size = min(self.accepted_bytes - self.written_bytes, WRITE_BYTES)
         buffer = _checked(_allocate, _LENGTH.size + size)
         room = _view(buffer)

@@ -99,7 +99,7 @@ def assert_linked(stages):
 
 
 class ProcessStage:
-    def __init__(self, log, prefix=(), stdin=subprocess.DEVNULL, **fields):
+    def __init__(self, log, prefix=(), stdin=subprocess.DEVNULL, new_session=True, **fields):
         self.log = log
         commands, writer = os.pipe()
         self._commands = os.fdopen(writer, "w")
@@ -111,7 +111,7 @@ class ProcessStage:
                 stdout=subprocess.PIPE,
                 stderr=errors,
                 pass_fds=[commands],
-                start_new_session=True,
+                start_new_session=new_session,
             )
         os.close(commands)
         self.events = queue.Queue()

@@ -40,9 +40,9 @@ def test_a_frame_that_takes_longer_than_the_silence_timeout_is_no_death(spawn):
     with Network(rtt_s=0.02, bits_per_s=2e6) as network:
         first, second = pair(spawn, network, silence_timeout_s=1.5)
         started = time.monotonic()
-        first.tell("send", 1, 800_000)
-        assert second.expect("frame")["size"] == 800_000
-        assert time.monotonic() - started > 3
+        first.tell("send", 1, 600_000)
+        assert second.expect("frame")["size"] == 600_000
+        assert time.monotonic() - started > 2.4
         assert first.events.empty()
 
 

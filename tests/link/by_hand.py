@@ -1,0 +1,55 @@
+"""A caller that speaks to a stage on raw iroh, so that it can say what a stage never would."""
+
+import asyncio
+from contextlib import asynccontextmanager
+
+from p2p.link.endpoint import Endpoint
+from p2p.link.greeting import VERSION, Greeting, read_greeting, write_greeting
+from p2p.link.identity import key_from_seed
+from p2p.link.options import LinkOptions
+from p2p.link.peers import Peer
+from tests.link.stages import PATIENCE_S, seed_id
+
+STRANGER = 999
+
+
+@asynccontextmanager
+async def calling(stage, seed, port=0):
+    """Yields our endpoint, and a connection to the stage."""
+    options = LinkOptions(0, 2, relay="off", port=port)
+    endpoint = await Endpoint.bind(options, key_from_seed(seed))
+    peer = Peer(seed_id(stage.options.seed), (f"127.0.0.1:{stage.options.port}",))
+    try:
+        async with asyncio.timeout(PATIENCE_S):
+            connection, _ = await endpoint.dial(lambda: peer, print)
+            yield endpoint, connection
+    finally:
+        await endpoint.inner.close()
+
+
+async def ask(connection, rank=0, world_size=2, version=VERSION, **fields):
+    stream = await connection.open_bi()
+    await write_greeting(stream, Greeting(version, rank, world_size, **fields))
+    return await read_greeting(stream), stream
+
+
+async def answer(endpoint, greeting):
+    """Give one answer to every question of the next caller."""
+    connection = await (await (await endpoint.inner.accept_next()).accept()).connect()
+    while True:
+        stream = await connection.accept_bi()
+        await read_greeting(stream)
+        await write_greeting(stream, greeting)
+
+
+@asynccontextmanager
+async def linked_as_rank_0(stage, fields):
+    """Join `stage`, which is rank 1 of 2, and yield the stream that carries frames to it."""
+    async with calling(stage, fields["seed"], fields["port"]) as (endpoint, connection):
+        roster = [Peer(seed_id(fields["seed"])), Peer(seed_id(stage.options.seed))]
+        answering = asyncio.create_task(answer(endpoint, Greeting(VERSION, 0, 2, roster)))
+        while not (reply := await ask(connection, link=True))[0].link:
+            await asyncio.sleep(0.02)
+        answering.cancel()
+        await asyncio.gather(answering, return_exceptions=True)
+        yield reply[1].send()

@@ -1,0 +1,174 @@
+"""Stages as processes: killed, frozen, interrupted, at a terminal, and watched by strace."""
+
+import asyncio
+import os
+import pty
+import re
+import select
+import shutil
+import signal
+import time
+
+import pytest
+
+from p2p.link.greeting import VERSION, Greeting
+from p2p.link.peers import Peer
+from tests.link.by_hand import answer, ask, calling
+from tests.link.stages import PATIENCE_S, assert_linked, eventually, ring_options, seed_id
+
+DNS_PORT = 53
+# iroh has no switch for these: it looks for the default route with a `connect` that sends nothing
+# (port 1), and for a router on the local network by UPnP and NAT-PMP.
+LOCAL_PORTS = {1, 1900, 5351}
+
+
+def joined(spawn, size, **fields):
+    stages = [spawn(**options | fields) for options in ring_options(size)]
+    for stage in stages:
+        stage.expect("joined")
+    return stages
+
+
+def test_both_neighbours_name_a_stage_that_was_killed(spawn):
+    first, doomed, last = joined(spawn, 3, silence_timeout_s=1.5)
+    doomed.process.kill()
+    for stage in (first, last):
+        assert stage.expect("lost")["rank"] == 1
+    assert first.ask("echo", 2, 10)["same"]
+    assert first.finish() == last.finish() == 0
+
+
+def test_a_held_gil_is_no_death_at_either_end(spawn):
+    first, second = joined(spawn, 2, silence_timeout_s=1.5)
+    assert first.ask("echo", 1, 3_000_000)["same"]
+    time.sleep(0.5)
+    second.tell("hold_gil", 2.2)
+    second.expect("holding")
+    second.expect("released")
+    assert first.ask("echo", 1, 10)["same"]
+    assert second.events.empty()
+
+
+def test_stages_that_were_suspended_together_do_not_blame_each_other(spawn):
+    stages = joined(spawn, 2, silence_timeout_s=1.5)
+    for order, pause_s in ((signal.SIGSTOP, 2), (signal.SIGCONT, 0.3)):
+        for stage in stages:
+            stage.process.send_signal(order)
+        time.sleep(pause_s)
+    assert stages[0].ask("echo", 1, 10)["same"]
+
+
+def test_a_stage_that_dies_before_all_links_are_up_ends_the_others_wait(start):
+    ring = ring_options(3)
+    stage = start(**ring[1])
+
+    async def link_and_vanish():
+        roster = [Peer(seed_id(seed)) for seed in (2, 0, 1)]
+        async with (
+            calling(stage, seed=2, port=ring[2]["port"]) as (last, _),
+            calling(stage, seed=0) as (_, connection),
+        ):
+            answering = asyncio.create_task(answer(last, Greeting(VERSION, 2, 3, roster)))
+            while not (await ask(connection, world_size=3, link=True))[0].link:
+                await asyncio.sleep(0.02)
+            connection.close(0, b"")
+            await asyncio.to_thread(stage.error)
+            answering.cancel()
+
+    asyncio.run(link_and_vanish())
+    assert re.match("rank 0 .* before all stages had met", stage.error())
+
+
+def test_ctrl_c_while_waiting_exits_and_withdraws_the_record(spawn, tmp_path):
+    stage = spawn(rank=0, world_size=2, rendezvous=tmp_path / "meet")
+    eventually((tmp_path / "meet/rank-0.json").exists)
+    stage.process.send_signal(signal.SIGINT)
+    assert stage.finish() == 130
+    assert "Traceback" not in stage.log.read_text()
+    assert not list((tmp_path / "meet").iterdir())
+
+
+def test_with_no_peer_and_no_terminal_the_error_says_what_to_set(spawn):
+    message = spawn(rank=0, world_size=2, seed=0).expect("error")["message"]
+    assert "Set IROH_PEER_ID to rank 1's id" in message and seed_id(0) in message
+
+
+class Console:
+    def __init__(self, spawn, piped_stdin=False, **fields):
+        self._screen, terminal = pty.openpty()
+        self._shown = ""
+        prefix = ["setsid", "--ctty"]
+        if piped_stdin:
+            prefix += ["sh", "-c", 'exec 9<&0; echo a prompt | "$@"', "sh"]
+        # setsid forks if it leads a group, and the stage would then not be the process we hold.
+        self.stage = spawn(prefix=prefix, stdin=terminal, new_session=False, **fields)
+        os.close(terminal)
+
+    def wait_for(self, pattern):
+        while not (match := re.search(pattern, self._shown)):
+            assert select.select([self._screen], [], [], PATIENCE_S)[0], self._shown
+            self._shown += os.read(self._screen, 4096).decode()
+        self._shown = self._shown[match.end() :]
+        return match[0].strip()
+
+    def type(self, text):
+        os.write(self._screen, text.encode())
+
+
+def test_stages_meet_by_tickets_pasted_at_their_terminals(spawn):
+    consoles = [
+        Console(spawn, piped_stdin=rank == 0, rank=rank, world_size=2, relay="off")
+        for rank in (0, 1)
+    ]
+    tickets = [console.wait_for(r"endpoint\w+\s") for console in consoles]
+    for typed, complaint in (("oops", "not a stage's id"), (tickets[0], "own id")):
+        consoles[0].type(f"{typed}\n")
+        consoles[0].wait_for(complaint)
+    for console, ticket in zip(consoles, reversed(tickets), strict=True):
+        console.wait_for(r"Paste rank \d's ticket: ")
+        console.type(f" {ticket} \n")
+    for console in consoles:
+        console.stage.expect("joined")
+    assert consoles[0].stage.ask("echo", 1, 10)["same"]
+
+
+@pytest.mark.parametrize(("key", "status"), [("\x03", 130), ("\x04", 1)], ids=["ctrl-c", "ctrl-d"])
+def test_the_question_can_be_left(spawn, key, status):
+    console = Console(spawn, rank=0, world_size=2, relay="off")
+    console.wait_for("Paste")
+    console.type(key)
+    assert console.stage.finish() == status
+    assert "Traceback" not in console.stage.log.read_text()
+
+
+def strace(output):
+    assert shutil.which("strace"), "the `strace` program is missing: apt install strace"
+    calls = "trace=connect,sendto,sendmsg,sendmmsg"
+    return ["strace", "-f", "-qq", "-s", "0", "-e", calls, "-o", str(output)]
+
+
+def ports_called(output):
+    return set(map(int, re.findall(r"sin6?_port=htons\((\d+)\)", output.read_text())))
+
+
+def test_with_the_relay_off_a_stage_calls_no_name_server_and_no_relay(start, spawn, tmp_path):
+    ring = ring_options(2)
+    far = Peer(seed_id(1), (f"127.0.0.1:{ring[1]['port']}",), "https://relay.invalid")
+    start(**ring[1])
+    stage = spawn(prefix=strace(tmp_path / "calls"), **ring[0] | {"peers": far.ticket})
+    stage.expect("joined")
+    time.sleep(1)
+    assert stage.finish() == 0
+    assert ports_called(tmp_path / "calls") - LOCAL_PORTS == {ring[1]["port"]}
+
+
+def test_by_default_a_bare_id_is_looked_up_and_the_stage_keeps_waiting(spawn, tmp_path):
+    fields = {"rank": 0, "world_size": 2, "seed": 0, "peers": seed_id(1), "join_timeout_s": 1.5}
+    stage = spawn(prefix=strace(tmp_path / "calls"), **fields)
+    assert "gave up after 1.5 s of waiting for rank 1" in stage.expect("error")["message"]
+    assert stage.finish() == 1
+    assert DNS_PORT in ports_called(tmp_path / "calls")
+
+
+def test_addresses_serve_when_the_default_relays_are_out_of_reach(start):
+    assert_linked([start(**fields | {"relay": None}) for fields in ring_options(2)])
