@@ -66,12 +66,13 @@ def write_whole(path: Path, data: bytes) -> None:
 
 
 @contextmanager
-def disk_errors() -> Iterator[None]:
+def disk_errors(doing: str | None = None) -> Iterator[None]:
     """Report a full disk, a missing permission and the like as a message."""
     try:
         yield
     except OSError as error:
-        place = f"{os.fsdecode(error.filename)}: " if error.filename else ""
+        culprit = error.filename or doing
+        place = f"{culprit}: " if culprit else ""
         raise P2PError(
             f"{place}{error.strerror or error}. Put that right and run the same command again."
         ) from error

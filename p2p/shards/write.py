@@ -17,7 +17,7 @@ from tqdm import tqdm
 
 from p2p.errors import P2PError
 from p2p.shards.checkpoint import Checkpoint
-from p2p.shards.files import GIB, progress, size_text, write_whole
+from p2p.shards.files import GIB, disk_errors, progress, size_text, write_whole
 from p2p.shards.headers import BITS, Tensor, encode_header
 from p2p.shards.manifest import (
     JOURNAL,
@@ -240,7 +240,7 @@ class _Copier:
         if done == file.size and path.stat().st_size == done:
             return
         (self.folder / MANIFEST).unlink(missing_ok=True)
-        with path.open("r+b" if done else "wb") as target:
+        with disk_errors(f"writing {path}"), path.open("r+b" if done else "wb") as target:
             target.truncate(done)
             target.seek(done)
             for chunk in file.stream(self.store, done):
