@@ -1,14 +1,14 @@
 """A vLLM model loader that reads one stage's tensors and no others, wherever they lie."""
 
-from collections import defaultdict
+import time
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
+from vllm.config import LoadConfig
 from vllm.model_executor.model_loader import register_model_loader
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
+from vllm.model_executor.model_loader.weight_utils import safetensors_weights_iterator
 
 from p2p.shards.locate import StageWeights
 
@@ -28,17 +28,23 @@ def register(weights: StageWeights) -> str:
 
     class StageLoader(DefaultModelLoader):
         def get_all_weights(self, model_config: Any, model: Any) -> Iterator[tuple[str, Any]]:
-            return _read(weights)
+            self.counter_before_loading_weights = time.perf_counter()
+            return _read(weights, self.load_config)
 
     register_model_loader(LOAD_FORMAT)(StageLoader)
     return LOAD_FORMAT
 
 
-def _read(weights: StageWeights) -> Iterator[tuple[str, torch.Tensor]]:
-    by_file: dict[Path, list[tuple[str, str]]] = defaultdict(list)
-    for name, (file, stored) in sorted(weights.tensors.items()):
-        by_file[file].append((name, stored))
-    for file, names in by_file.items():
-        with safe_open(file, framework="pt") as opened:
-            for name, stored in names:
-                yield name, opened.get_tensor(stored)
+def _read(weights: StageWeights, config: LoadConfig) -> Iterator[tuple[str, torch.Tensor]]:
+    """Through vLLM's reader, which reads ahead on NFS and Lustre. It maps a tensor when it yields
+    it, so one that is dropped here was never read."""
+    names = {stored: name for name, (_, stored) in weights.tensors.items()}
+    for stored, tensor in safetensors_weights_iterator(
+        sorted({str(file) for file, _ in weights.tensors.values()}),
+        use_tqdm_on_load=False,
+        safetensors_load_strategy=config.safetensors_load_strategy,
+    ):
+        if stored in names:
+            yield names[stored], tensor
+        elif config.safetensors_load_strategy == "torchao":
+            yield stored, tensor  # joined from several stored tensors, under a name of its own

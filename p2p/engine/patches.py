@@ -8,7 +8,7 @@ from vllm.v1.worker import gpu_worker
 from vllm.v1.worker.gpu import model_runner
 
 from p2p.engine.handoff import RingPPHandler
-from p2p.ring.pacing import max_depth
+from p2p.ring.pacing import Pacer, max_depth
 
 
 class StageGroup:
@@ -34,6 +34,27 @@ def allow_many_steps_in_flight() -> None:
     VllmConfig.max_concurrent_batches = property(
         lambda config: max_depth(config.parallel_config.pipeline_parallel_size)
     )
+    VllmConfig.max_in_flight_tokens = property(_max_in_flight_tokens)
+
+
+def _max_in_flight_tokens(config: VllmConfig) -> int:
+    """The most that RingScheduler puts in flight, for which sliding-window layers keep KV blocks.
+
+    vLLM would count a full token budget for every step, and refuse to start such a model for want
+    of memory. But the nth step in flight leaves at a depth of n or more, and shrinks with it.
+    """
+    stages = config.parallel_config.pipeline_parallel_size
+    scheduler, cache = config.scheduler_config, config.cache_config
+    budget: int = scheduler.max_num_batched_tokens
+    if not scheduler.enable_chunked_prefill:
+        return max_depth(stages) * budget
+    block = max(cache.block_size, cache.mamba_block_size or 0)
+    total = 0
+    for depth in range(1, max_depth(stages) + 1):
+        pacer = Pacer(stages, depth)
+        prefill = max(pacer.prefill_per_step(budget), block)
+        total += min(budget, pacer.decodes_per_step(scheduler.max_num_seqs) + prefill)
+    return total
 
 
 def make_worker_a_stage(stage: int, stages: int) -> None:

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
-import torch
+from vllm import envs
 from vllm.config import VllmConfig
 from vllm.v1.core.sched.output import SchedulerOutput
 
@@ -23,13 +23,7 @@ class Stage:
         self._channel = channel
         self._last_done = 0.0
         # A GPU works on its own, so the next step is launched while this thread waits for it.
-        self._sender = None
-        if config.device_config.device_type != "cpu":
-            self._sender = ThreadPoolExecutor(
-                1,
-                "p2p-sender",
-                lambda: torch.accelerator.set_device_index(self.worker.runner.device),
-            )
+        self._sender = ThreadPoolExecutor(1, "p2p-sender") if self.worker.asynchronous else None
 
     def run(self, step: Step, scheduled: SchedulerOutput, arrived: float) -> None:
         started = time.perf_counter()
@@ -67,6 +61,14 @@ class Stage:
                         answer = self.worker.call(method, values.unpack(args))
                         channel.send(0, Reply(values.pack(answer)))
                     if method == "compile_or_warm_up_model":
+                        envs.enable_envs_cache()  # as rank 0's engine does: steps read many
                         log.info("ready")
                 case Finish():
+                    self.close()
                     return
+
+    def close(self) -> None:
+        """After a good run. After a failure the device may never answer, so do not wait for it."""
+        if self._sender is not None:
+            self._sender.shutdown()
+        self.worker.close()

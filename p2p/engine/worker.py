@@ -6,14 +6,17 @@ from functools import partial
 from typing import Any
 
 from vllm.config import VllmConfig
+from vllm.distributed import destroy_distributed_environment, destroy_model_parallel
 from vllm.platforms import current_platform
 from vllm.utils.mem_utils import MemorySnapshot
 from vllm.utils.network_utils import get_file_store_init_method
 from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.kv_cache_interface import MambaSpec
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerWrapperBase
 
 from p2p.engine import patches, steps
 from p2p.engine.handoff import HostCopy, RingTransport
+from p2p.errors import P2PError
 from p2p.ring.messages import Method, Result, Step
 
 _BLOCK_SIZES = ("block_size", "mamba_block_size", "mamba_page_size_padded")
@@ -26,9 +29,11 @@ class StageWorker:
         self.config = config
         self.rank = rank
         self.stages: int = config.parallel_config.pipeline_parallel_size
+        # Whether the device still works on a step after it was launched.
+        self.asynchronous: bool = config.device_config.device_type != "cpu"
         self._shares_device = shares_device
         self._free_after_turn = 0
-        self._transport = RingTransport()
+        self._transport = RingTransport(self.asynchronous)
         self._wrapper = WorkerWrapperBase(rpc_rank=0, global_rank=rank)
 
     @property
@@ -76,19 +81,44 @@ class StageWorker:
         for name in _BLOCK_SIZES:
             setattr(self.config.cache_config, name, sizes[name])
 
+    def get_kv_cache_layer_configs(self) -> dict[str, Any]:
+        layers: dict[str, Any] = self._wrapper.get_kv_cache_layer_configs()
+        if (
+            self.config.model_config.is_hybrid
+            and self.config.cache_config.enable_prefix_caching
+            and not any(isinstance(layer.spec, MambaSpec) for layer in layers.values())
+        ):
+            raise P2PError(
+                f"rank {self.rank} holds none of this hybrid model's recurrent layers, and vLLM's "
+                "prefix cache needs one on every stage. Cut the model elsewhere (--layers), or on "
+                "rank 0 pass --engine-arg enable_prefix_caching=false."
+            )
+        return layers
+
     def extensible_kv_cache_unsupported_reason(self) -> str | None:
         if not self.config.cache_config.enable_extensible_kv_cache:
             return f"rank {self.rank} runs without it"
+        if not self._wrapper.get_kv_cache_layer_configs():
+            return f"rank {self.rank} has no KV cache"
         reason: str | None = self._wrapper.extensible_kv_cache_unsupported_reason()
         return reason
 
     def disable_extensible_kv_cache(self) -> None:
+        # Rank 0's engine has already cleared the flag, in the config that it shares with us.
         if self.config.cache_config.enable_extensible_kv_cache or self.rank == 0:
             self._wrapper.disable_extensible_kv_cache()
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
         self.runner.pp_handler.warm_up()
-        return self._wrapper.compile_or_warm_up_model()
+        self._transport.warming_up = True
+        times = self._wrapper.compile_or_warm_up_model()
+        self._transport.warming_up = False
+        return times
+
+    def close(self) -> None:
+        """NCCL warns at exit of a group left open. All else goes with the process."""
+        destroy_model_parallel()
+        destroy_distributed_environment()
 
     def start(self, step: Step, scheduled: SchedulerOutput) -> Callable[[], Step | Result | None]:
         """Launch a step. The function returned waits for the device, and gives what to send on."""
