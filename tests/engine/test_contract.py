@@ -1,0 +1,281 @@
+"""What the engine assumes of vLLM. When an upgrade fails one of these, it names what moved."""
+
+import ast
+import dataclasses
+import functools
+import inspect
+import re
+from pathlib import Path
+from types import SimpleNamespace
+from typing import get_args
+
+import pytest
+import vllm
+from vllm.engine.arg_utils import EngineArgs
+from vllm.v1.core.sched.output import (
+    CachedRequestData,
+    GrammarOutput,
+    NewRequestData,
+    SchedulerOutput,
+)
+from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.worker.gpu.pp_utils import PPHandler
+from vllm.v1.worker.gpu_worker import Worker
+
+import p2p.engine
+from p2p.engine import handoff, patches, steps
+from p2p.engine.executor import RingExecutor
+from p2p.engine.handoff import RingPPHandler, RingTransport
+from p2p.engine.scheduler import RingScheduler
+from p2p.engine.worker import StageWorker
+from p2p.ring import options
+from p2p.ring.messages import Method
+from p2p.ring.pacing import max_depth
+
+VLLM = Path(vllm.__file__).parent
+ENGINE = Path(p2p.engine.__file__).parent
+RUNNER = "v1/worker/gpu/model_runner.py"
+
+
+def words(text):
+    return set(text.split())
+
+
+@functools.cache
+def sources():
+    files = VLLM.rglob("*.py")
+    return {str(f.relative_to(VLLM)): f.read_text(encoding="utf-8") for f in files}
+
+
+def found(pattern, hint, unless=()):
+    """Each match in vLLM's files that hold `hint`, less those whose paths start with `unless`."""
+    return {
+        name
+        for path, text in sources().items()
+        if hint in text and not path.startswith(unless)
+        for name in re.findall(pattern, text)
+    }
+
+
+def definition(path, dotted):
+    node = ast.parse(sources()[path])
+    for name in filter(None, dotted.split(".")):
+        matches = [child for child in node.body if getattr(child, "name", None) == name]
+        assert matches, f"vLLM's {path} no longer defines {dotted}"
+        node = matches[-1]
+    return node
+
+
+def names_in(node):
+    return {getattr(n, field, None) for n in ast.walk(node) for field in ("attr", "id", "name")}
+
+
+# Where vLLM defines or reads each name that the engine replaces, or reads though it is not public.
+SEAMS = [
+    ("v1/worker/gpu_worker.py", "Worker.execute_model", "_pp_transport recv send"),
+    ("v1/worker/gpu_worker.py", "Worker.load_model", "_pp_transport"),
+    ("v1/worker/gpu_worker.py", "Worker.determine_available_memory", "init_snapshot free_memory"),
+    (
+        "v1/worker/gpu_worker.py",
+        "init_worker_distributed_environment",
+        "init_distributed_environment ensure_model_parallel_initialized",
+    ),
+    ("v1/worker/worker_base.py", "WorkerWrapperBase.initialize_from_config", "global_rank"),
+    ("distributed/parallel_state.py", "get_pp_group", "_PP"),
+    ("platforms/interface.py", "Platform.update_block_size_for_backend", "_find_non_ssm_backends"),
+    (
+        "platforms/interface.py",
+        "Platform._align_hybrid_block_size",
+        "block_size mamba_block_size mamba_page_size_padded",
+    ),
+    (RUNNER, "GPUModelRunner.__init__", "PPHandler pp_handler req_states intermediate_tensors"),
+    (RUNNER, "GPUModelRunner.update_pp_decode_requests", "postprocess_sampled"),
+    ("v1/worker/gpu/states.py", "RequestState.__init__", "req_id_to_index prefill_len"),
+    ("config/vllm.py", "VllmConfig", "max_concurrent_batches max_in_flight_tokens"),
+    ("v1/engine/core.py", "EngineCore.__init__", "max_concurrent_batches scheduler"),
+    ("v1/engine/core.py", "EngineCore.step_with_batch_queue", "should_schedule"),
+    ("v1/engine/core_client.py", "InprocClient.__init__", "engine_core"),
+    (
+        "v1/core/sched/scheduler.py",
+        "Scheduler.__init__",
+        "max_num_scheduled_tokens max_num_active_reqs block_size current_step max_in_flight_tokens",
+    ),
+    (
+        "v1/core/sched/scheduler.py",
+        "Scheduler",
+        "next_decode_eligible_step num_in_flight_tokens is_prefill_chunk get_request_counts",
+    ),
+    (
+        "model_executor/model_loader/default_loader.py",
+        "DefaultModelLoader.load_weights",
+        "get_all_weights counter_before_loading_weights",
+    ),
+]
+
+
+@pytest.mark.parametrize(("path", "where", "names"), SEAMS, ids=[seam[1] for seam in SEAMS])
+def test_vllm_still_uses_each_name_that_the_engine_leans_on(path, where, names):
+    assert words(names) - names_in(definition(path, where)) == set()
+
+
+def test_each_private_name_that_the_engine_uses_has_a_contract():
+    trees = [ast.parse(file.read_text()) for file in ENGINE.glob("*.py")]
+    private = [
+        node
+        for tree in trees
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Attribute) and re.match(r"_[^_]", node.attr)
+    ]
+    foreign = {node.attr for node in private if ast.unparse(node.value) not in ("self", "os")}
+    assert foreign
+    assert foreign - words(" ".join(seam[2] for seam in SEAMS)) == set()
+
+
+def test_the_world_and_group_sizes_are_passed_where_the_patches_replace_them():
+    body = definition("v1/worker/gpu_worker.py", "init_worker_distributed_environment")
+    calls = {ast.unparse(n.func): n for n in ast.walk(body) if isinstance(n, ast.Call)}
+    world, groups = (
+        calls["init_distributed_environment"],
+        calls["ensure_model_parallel_initialized"],
+    )
+    assert not world.keywords and not groups.keywords
+    assert [argument.attr for argument in (world.args[0], *groups.args[:2])] == [
+        "world_size",
+        "tensor_parallel_size",
+        "pipeline_parallel_size",
+    ]
+
+
+@pytest.mark.parametrize("ours", [RingPPHandler, RingTransport, RingScheduler, RingExecutor])
+def test_each_override_takes_as_many_arguments_as_the_method_it_replaces(ours):
+    assert not inspect.isabstract(ours)
+    for name, method in vars(ours).items():
+        theirs = getattr(ours.__base__, name, None)
+        if inspect.isfunction(method) and theirs and name != "__init__":
+            inspect.signature(method).bind(*inspect.signature(theirs).parameters)
+
+
+def test_vllm_reads_nothing_from_the_pipeline_group_that_a_stage_would_get_wrong():
+    # Other transports, KV connectors and the CPU-only runner, none of which a stage uses.
+    unused = (
+        "benchmarks/",
+        "distributed/pp_transport/",
+        "distributed/kv_transfer/",
+        "v1/worker/cpu/",
+    )
+    read = found(r"get_pp_group\(\)\s*\.(\w+)", "get_pp_group", unused)
+    for path, text in sources().items():
+        if "get_pp_group" in text and not path.startswith(unused):
+            for alias in {"pp", "pp_group", *re.findall(r"(\w+) = get_pp_group\(\)\n", text)}:
+                read |= set(re.findall(rf"\b{alias}\.(\w+)", text))
+    place = set(vars(patches.StageGroup(None, 0, 2))) - {"_alone"}
+    right_for_one_rank = words("graph_capture cpu_all_reduce_")
+    only_where_we_stand_in = words(
+        "irecv_tensor_dict isend_tensor_dict last_rank make_sibling_device_group"
+    )
+    assert read == place | right_for_one_rank | only_where_we_stand_in
+
+
+def test_the_handler_answers_all_that_vllm_asks_of_one_without_a_collective(monkeypatch):
+    monkeypatch.setattr(handoff, "get_pp_group", lambda: SimpleNamespace(is_last_rank=False))
+    handler = RingPPHandler(max_num_reqs=1, num_speculative_steps=0, device="cpu")
+    assert list(inspect.signature(PPHandler).parameters) == list(
+        inspect.signature(RingPPHandler).parameters
+    )
+    asked = found(r"pp_handler\.(\w+)", "pp_handler", ("v1/worker/cpu/", "benchmarks/"))
+    only_with_speculation = {"broadcast_drafts"}
+    assert "receive" in asked
+    for name in asked - only_with_speculation:
+        member = getattr(handler, name)
+        if inspect.ismethod(member):
+            code = inspect.getsource(member)
+            assert "torch.distributed" not in code, name
+            assert [a for a in re.findall(r"self\.(\w+)", code) if not hasattr(handler, a)] == []
+
+
+def calls_on_workers(node):
+    return {
+        ast.unparse(call.args[0]).strip("'")
+        for call in ast.walk(node)
+        if isinstance(call, ast.Call) and getattr(call.func, "attr", "") == "collective_rpc"
+    }
+
+
+def test_every_call_that_the_engine_makes_at_start_up_is_on_the_closed_list():
+    executor = definition("v1/executor/abstract.py", "Executor")
+    through = {m.name: calls_on_workers(m) for m in executor.body if hasattr(m, "name")}
+    core = definition("v1/engine/core.py", "EngineCore")
+    methods = {m.name: m for m in core.body if hasattr(m, "name")}
+    todo, seen, made = ["__init__", "get_supported_tasks", "reset_mm_cache"], set(), set()
+    while todo:
+        seen.add(name := todo.pop())
+        text = ast.unparse(methods[name])
+        made |= calls_on_workers(methods[name]) if name != "collective_rpc" else set()
+        for used in re.findall(r"executor\.(\w+)", text):
+            made |= through.get(used, set())
+        todo += (set(re.findall(r"self\.(\w+)\(", text)) & methods.keys()) - seen
+    # These need a KV connector or elastic EP, which a ring refuses; and `shutdown` is overridden.
+    never = words("notify_kv_cache_ready get_kv_connector_handshake_metadata shutdown")
+    assert "extend_kv_cache" in made
+    assert made - never - set(get_args(Method)) == set()
+
+
+def test_a_stage_can_answer_every_call_on_the_closed_list():
+    assert [m for m in get_args(Method) if not hasattr(StageWorker, m) | hasattr(Worker, m)] == []
+
+
+LEFT_OUT = {
+    SchedulerOutput: {
+        "multimodal input": "encoder_input_updates encoder_cache_events encoder_cache_epoch",
+        "speculation": "has_structured_output_spec_decode num_spec_tokens_to_schedule skip_drafts",
+        "connectors": "kv_connector_metadata has_sync_kv_loads has_pending_kv_transfers "
+        "kv_connector_block_state aux_output_connector_metadata ec_connector_metadata",
+        "rank 0's own use": "iteration_details pending_structured_output_tokens",
+    },
+    NewRequestData: {"prompt embeddings": "prompt_embeds prompt_is_token_ids"},
+    CachedRequestData: {},
+    GrammarOutput: {},
+    ModelRunnerOutput: {
+        "pooling": "pooler_output",
+        "speculation": "num_drafted_tokens_per_req num_verified_tokens_per_req",
+        "connectors": "kv_connector_output ec_connector_output aux_output_connector_output",
+        "an option that a ring refuses": "sampling_masks",
+        "statistics": "num_nans_in_logits cudagraph_stats iteration_records",
+    },
+}
+
+
+@pytest.mark.parametrize("kind", LEFT_OUT, ids=lambda kind: kind.__name__)
+def test_each_field_of_a_step_and_its_output_is_carried_or_knowingly_left_out(kind):
+    fields = [field.name for field in dataclasses.fields(kind)]
+    [built] = [
+        node
+        for node in ast.walk(ast.parse(inspect.getsource(steps)))
+        if isinstance(node, ast.Call) and ast.unparse(node.func) == kind.__name__
+    ]
+    carried = [*fields[: len(built.args)], *(keyword.arg for keyword in built.keywords)]
+    assert sorted(fields) == sorted([*carried, *" ".join(LEFT_OUT[kind].values()).split()])
+
+
+def test_every_option_that_the_ring_names_is_one_of_vllms():
+    tables = [
+        v for k, v in vars(options).items() if k.isupper() and isinstance(v, frozenset | dict)
+    ]
+    named = set().union(*tables)
+    assert "dtype" in named
+    assert named - {field.name for field in dataclasses.fields(EngineArgs)} == set()
+
+
+@pytest.mark.parametrize("chunked", [True, False])
+def test_sliding_windows_keep_blocks_for_what_can_be_in_flight_and_no_more(chunked):
+    budget = 8192
+    config = SimpleNamespace(
+        parallel_config=SimpleNamespace(pipeline_parallel_size=2),
+        cache_config=SimpleNamespace(block_size=16, mamba_block_size=None),
+        scheduler_config=SimpleNamespace(
+            max_num_batched_tokens=budget, max_num_seqs=256, enable_chunked_prefill=chunked
+        ),
+    )
+    tokens = patches._max_in_flight_tokens(config)
+    # vLLM's own two stages keep room for two full steps.
+    assert budget < tokens <= 2 * budget if chunked else tokens == max_depth(2) * budget

@@ -1,0 +1,157 @@
+"""Whole rings on vLLM's CUDA platform and base worker, with the GPU faked (see fake_cuda.py)."""
+
+from pathlib import Path
+
+import pytest
+
+from tests.engine.rings import Ring, StageFailed
+from tests.support import checkpoints
+
+SMALL = {
+    "dtype": "float32",
+    "max_model_len": 48,
+    "max_num_seqs": 2,
+    "max_num_batched_tokens": 16,
+    "block_size": 16,
+    "attention_backend": "TRITON_ATTN",
+}
+COMPILED = SMALL | {
+    "compilation_config": {
+        "backend": "eager",
+        "custom_ops": ["none"],
+        "cudagraph_capture_sizes": [2, 4],
+    }
+}
+EAGER = SMALL | {"enforce_eager": True, "compilation_config": {"custom_ops": ["none"]}}
+# 25 tokens, so two chunks; and one token, which a graph pads to two.
+PROMPTS = ("hello there my good friend, how are you", "hi")
+# 15 and 14 tokens. Each soon needs a second block, and the small cache has three.
+RIVALS = ("1234567890ABCDE", "FGHIJKLMNOPQRS")
+BYTES_PER_BLOCK_AND_LAYER = 16 * 2 * 2 * 32 * 4
+SHARE = 0.02
+
+
+def greedy(model, prompts, count):
+    import torch
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    reference = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    answers = []
+    for prompt in prompts:
+        ids = tokenizer(prompt, return_tensors="pt").input_ids
+        output = reference.generate(ids, do_sample=False, max_new_tokens=count)
+        answers.append(output[0, ids.shape[1] :].tolist())
+    return answers
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    return checkpoints.build("llama", tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="module")
+def cache(tmp_path_factory):
+    return tmp_path_factory.mktemp("vllm")
+
+
+@pytest.fixture(scope="module")
+def defaults(llama, cache):
+    """A GPU for each stage, with compilation, CUDA graphs and the extensible KV cache."""
+    return Ring(llama, (2, 2, 2), cache, COMPILED, prompts=PROMPTS).run()
+
+
+@pytest.fixture(scope="module")
+def cramped(llama, cache):
+    """Another cut, on the same cache folder. Rank 1 has a fixed KV cache of four blocks."""
+    fixed = {1: {"kv_cache_memory_bytes": 4 * 3 * BYTES_PER_BLOCK_AND_LAYER}}
+    return Ring(llama, (1, 3, 2), cache, COMPILED, fixed, RIVALS, max_tokens=5).run()
+
+
+@pytest.fixture(scope="module")
+def sharing(llama, cache):
+    share = {"gpu_memory_utilization": SHARE, "enable_extensible_kv_cache": False}
+    return Ring(llama, (3, 3), cache, EAGER | share, one_gpu=True).run()
+
+
+def test_the_base_worker_starts_as_each_stage_with_no_step_from_a_peer(defaults):
+    assert [stage["worker"] for stage in defaults] == ["Worker"] * 3
+    assert [stage["sent_in_warm_up"] for stage in defaults] == [
+        {"Setup", "Call"},
+        {"Reply"},
+        {"Reply"},
+    ]
+
+
+def test_compiled_stages_that_replay_graphs_give_the_unsplit_tokens(defaults, llama):
+    for stage in defaults:
+        assert stage["compiled"] == 1
+        assert stage["captured"] > 0
+        assert stage["replays"] > stage["warm_up_replays"]
+    assert defaults[0]["tokens"] == greedy(llama, PROMPTS, 3)
+
+
+def test_every_stage_extends_its_kv_cache_to_the_smallest_that_any_measured(defaults):
+    smallest = min(stage["measured_blocks"] for stage in defaults)
+    assert all(stage["extensible"] for stage in defaults)
+    assert [stage["blocks"] for stage in defaults] == [smallest] * 3
+
+
+def test_one_stage_without_the_extensible_cache_turns_it_off_for_all(cramped):
+    assert [stage["extensible"] for stage in cramped] == [False] * 3
+    assert [stage["blocks"] for stage in cramped] == [4] * 3
+
+
+def test_only_the_sender_thread_waits_for_the_device_and_sends_steps_on(defaults):
+    for stage in defaults:
+        senders = {thread for kind, thread in stage["sent"] if kind in ("Step", "Result")}
+        assert senders == set(stage["waits"]) == {"p2p-sender_0"}
+
+
+def test_no_two_stages_or_cuts_look_for_their_graphs_in_one_place(defaults, cramped, cache):
+    stages = defaults + cramped
+    folders = {Path(stage["graph_folder"]) for stage in stages}
+    assert len(folders) == 6
+    assert all(folder.is_relative_to(cache) for folder in folders)
+    # Inductor stores whole compiled models under another key, which the eager backend skips.
+    assert len({stage["inductor_key"] for stage in stages}) == 6
+
+
+def test_stages_hold_the_same_request_state_through_prefill_chunks_and_decodes(defaults):
+    first, middle, last = (stage["states"] for stage in defaults)
+    assert first == middle == last
+    seen = [request for step in last for request in step.values()]
+    assert any(0 < request["computed"] < request["prompt_len"] for request in seen)
+    assert any(request["computed"] > request["prompt_len"] for request in seen)
+
+
+def test_stages_hold_the_same_request_state_through_a_preemption(cramped, llama):
+    first, middle, last = (stage["states"] for stage in cramped)
+    assert first == middle == last
+    seen = [request for step in last for request in step.values()]
+    assert any(request["prefill_len"] > request["prompt_len"] for request in seen)
+    assert cramped[0]["preemptions"] > 0
+    assert cramped[0]["tokens"] == greedy(llama, RIVALS, 5)
+
+
+def test_a_stage_that_shares_a_gpu_counts_only_its_own_memory(sharing):
+    for stage in sharing:
+        share = SHARE * stage["gpu_bytes"]
+        for_kv_cache = stage["calls"]["determine_available_memory"]
+        assert for_kv_cache == pytest.approx(share - stage["weight_bytes"], abs=1)
+        assert stage["weight_bytes"] < stage["bytes_used"] <= share + 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["llama-tied", "llama-tied-head", "gemma3"])
+def test_tied_and_sliding_window_models_give_the_unsplit_tokens(kind, tmp_path, cache):
+    model = checkpoints.build(kind, tmp_path)
+    stages = Ring(model, (3, 3), cache, COMPILED, prompts=PROMPTS).run()
+    assert stages[0]["tokens"] == greedy(model, PROMPTS, 3)
+
+
+@pytest.mark.slow
+def test_a_hybrid_stage_with_no_recurrent_layer_is_refused(tmp_path, cache):
+    model = checkpoints.build("hybrid", tmp_path)
+    with pytest.raises(StageFailed, match="rank 1 holds none of this hybrid model's recurrent"):
+        Ring(model, (5, 1), cache, EAGER | {"enable_prefix_caching": True}).run()
