@@ -1,5 +1,7 @@
 """Downloads the test models, then takes the whole run off the network."""
 
+import sys
+
 import pytest
 from hypothesis import settings
 
@@ -21,6 +23,8 @@ def pytest_configure(config):
     try:
         config.stash[FOLDERS] = {name: fetch_model(name) for name in (SMOL, GPT2)}
         isolate()
+        if hub := sys.modules.get("huggingface_hub.constants"):
+            hub.HF_HUB_OFFLINE = True
     except P2PError as error:
         raise pytest.UsageError(str(error)) from None
 

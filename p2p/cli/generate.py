@@ -2,13 +2,10 @@
 
 import argparse
 import logging
-import os
 import time
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
-
-from tqdm import tqdm
 
 from p2p import logs
 from p2p.batch.prompts import Request, read_requests, requests_from_texts
@@ -117,9 +114,7 @@ def _record(
     """Write the answers as they come, and report the rate. Returns how many were answered."""
     started = time.perf_counter()
     failed = prompt_tokens = tokens = 0
-    # A log file gets a line now and then, not one for every answer.
-    interval_s = 0.1 if os.isatty(2) else 30
-    with tqdm(total=len(requests), unit="prompt", mininterval=interval_s) as bar:
+    with logs.Progress(len(requests), "prompt") as progress:
         for answer in generator.generate(requests, sampling):
             if answer.error is None:
                 writer.finish(
@@ -137,8 +132,7 @@ def _record(
             prompt_tokens += answer.prompt_tokens
             tokens += sum(len(completion.token_ids) for completion in answer.completions)
             elapsed_s = time.perf_counter() - started
-            bar.set_postfix_str(f"{tokens / elapsed_s:.1f} tokens/s", refresh=False)
-            bar.update()
+            progress.advance(f"{tokens / elapsed_s:.1f} tokens/s")
     if failed:
         log.warning("%d of %d prompts have an error record", failed, len(requests))
     if ring := generator.ring:

@@ -46,13 +46,13 @@ class RingExecutor(Executor):
     ) -> None:
         self.pacer = pacer
         self._channel = channel
-        self._stage = Stage(config, channel, shared_devices[0])
+        self.stage = Stage(config, channel, shared_devices[0])
         self._take_turns = any(shared_devices)
         self._scheduled: SchedulerOutput | None = None
         self.most_in_flight = self.preemptions = self._steps_sent = 0
         self._in_flight: deque[tuple[int, float]] = deque()  # each step's number and start
-        self._kv_bytes_per_token: list[float] = []
-        self._kv_bytes: list[int] = []
+        self._kv_layers: list[dict[str, Any]] = []
+        self._kv_room: dict[int, float] = {}  # by rank
         super().__init__(config)
 
     def _init_executor(self) -> None:
@@ -87,7 +87,7 @@ class RingExecutor(Executor):
         if not self._take_turns:
             for rank in followers:
                 channel.send(rank, call)
-        answers = {0: self._stage.worker.call(call.method, args)}
+        answers = {0: self.stage.worker.call(call.method, args)}
         for rank in followers:
             if self._take_turns:
                 channel.send(rank, call)
@@ -97,22 +97,27 @@ class RingExecutor(Executor):
         return _done(ordered) if non_block else ordered
 
     def get_kv_cache_layer_configs(self) -> list[dict[str, Any]]:
-        stages: list[dict[str, Any]] = super().get_kv_cache_layer_configs()
-        self._kv_bytes_per_token = [
-            sum(layer.spec.page_size_bytes / layer.spec.block_size for layer in layers.values())
-            for layers in stages
-        ]
-        return stages
+        self._kv_layers = super().get_kv_cache_layer_configs()
+        return self._kv_layers
 
     def determine_available_memory(self) -> list[int]:
-        self._kv_bytes = super().determine_available_memory()
-        return self._kv_bytes
+        sizes: list[int] = super().determine_available_memory()
+        for rank, layers in enumerate(self._kv_layers):
+            specs = [layer.spec for layer in layers.values()]
+            if per_token := sum(spec.page_size_bytes / spec.block_size for spec in specs):
+                self._kv_room[rank] = sizes[rank] / per_token
+        return sizes
+
+    def compile_or_warm_up_model(self) -> list[Any]:
+        stages: list[Any] = super().compile_or_warm_up_model()
+        # An extensible cache is measured only now.
+        measured = {r: s.num_kv_blocks for r, s in enumerate(stages) if s.num_kv_blocks is not None}
+        self._kv_room = measured or self._kv_room
+        return stages
 
     def tightest_stage(self) -> int:
         """The rank whose KV cache holds the fewest tokens, and so limits all."""
-        pairs = zip(self._kv_bytes, self._kv_bytes_per_token, strict=False)
-        room = [size / max(per_token, 1) for size, per_token in pairs]
-        return room.index(min(room)) if room else 0
+        return min(self._kv_room, key=self._kv_room.__getitem__, default=0)
 
     def execute_model(self, scheduled: SchedulerOutput, non_block: bool = False) -> Future[Any]:
         if scheduled.total_num_scheduled_tokens:
@@ -141,7 +146,7 @@ class RingExecutor(Executor):
         started = time.perf_counter()
         self._steps_sent += 1
         self.preemptions += len(scheduled.preempted_req_ids or ())
-        self._stage.run(steps.to_step(self._steps_sent, scheduled, grammar), scheduled, started)
+        self.stage.run(steps.to_step(self._steps_sent, scheduled, grammar), scheduled, started)
         return self._steps_sent, started
 
     def _collect(self) -> ModelRunnerOutput:
@@ -165,4 +170,4 @@ class RingExecutor(Executor):
         self._channel.check()
 
     def shutdown(self) -> None:
-        """A stage's worker lives as long as its process."""
+        """The engine calls this after a failure too, when the device may never answer."""

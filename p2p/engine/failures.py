@@ -52,6 +52,11 @@ def explain(rank: int, doing: str, error: Exception) -> P2PError:
             f"rank {rank} produced NaN or infinity. Its weights may be damaged, or float16 may "
             "be too narrow for this model: try --dtype bfloat16 on rank 0."
         )
+    if re.search(r"No \w*MoE layers? found", detail):
+        return P2PError(
+            f"rank {rank} has no layer with experts, and vLLM needs one on every stage of this "
+            "model. Cut it so that this stage has more layers (--layers)."
+        )
     if "trust_remote_code=True" in detail:
         return P2PError(
             f"this model runs code of its own. If you trust it, start rank {rank} and every "

@@ -42,6 +42,8 @@ class Generator:
         self.engine = engine
         self.ring = ring
         self._model_defaults = engine.model_config.get_diff_sampling_param()
+        end_ids = engine.model_config.try_get_generation_config().get("eos_token_id")
+        self._end_ids = [end_ids] if isinstance(end_ids, int) else end_ids or []
 
     @classmethod
     def alone(cls, config: VllmConfig) -> "Generator":
@@ -62,6 +64,13 @@ class Generator:
             raise
         engine.engine_core.engine_core.scheduler.ring = ring
         return cls(engine, ring)
+
+    def close(self) -> None:
+        """After a good run. After a failure the device may never answer, so do not wait for it."""
+        if self.ring is None:
+            self.engine.engine_core.shutdown()
+        else:
+            self.ring.stage.close()
 
     def generate(
         self, requests: Sequence[Request], sampling: Mapping[str, Any]
@@ -99,6 +108,9 @@ class Generator:
     def _params(self, given: Mapping[str, Any]) -> SamplingParams:
         # With no length from anywhere, an answer runs until it ends or the context is full.
         values = {"max_tokens": None, **self._model_defaults, **given}
+        if not values.get("ignore_eos"):
+            # vLLM adds these too, but after it has built the set that its scheduler looks in.
+            values["stop_token_ids"] = [*values.get("stop_token_ids", ()), *self._end_ids]
         for name, kind in (
             ("structured_outputs", StructuredOutputsParams),
             ("repetition_detection", RepetitionDetectionParams),

@@ -72,6 +72,7 @@ def lead(
                 generator = Generator.on_ring(config, channel, pacer, shared)
         log.info("ready")
         yield generator
+    generator.close()
 
 
 def follow(settings: Settings, share: Share) -> None:
@@ -110,7 +111,6 @@ def _open_channel(settings: Settings) -> Iterator[Channel]:
 
 
 def _hello(settings: Settings, source: StageSource, share: Share) -> Hello:
-    own_layers = source.num_layers if source.kind == "renumbered" else None
     return Hello(
         vllm_version=version("vllm").partition("+")[0],
         kind=source.kind,
@@ -122,7 +122,7 @@ def _hello(settings: Settings, source: StageSource, share: Share) -> Hello:
         checkpoint_dtype=source.checkpoint_dtype,
         fingerprint=source.fingerprint,
         layers_fingerprint=source.layers_fingerprint,
-        config=handshake.comparable_config(source.config, own_layers),
+        config=handshake.comparable_config(source.config, source.kind == "renumbered"),
         options=options.matched(settings.engine_options),
         shares_device=share.stages_on_gpu > 1,
     )

@@ -16,19 +16,19 @@ class Disagreement(P2PError):
     """The stages would not compute one model together."""
 
 
-def comparable_config(config: Mapping[str, Any], own_layers: int | None) -> dict[str, str]:
+def comparable_config(config: Mapping[str, Any], renumbered: bool) -> dict[str, str]:
     """A model's config as flat text.
 
-    `own_layers` is given for a shard whose config describes its own layers alone: whatever
-    depends on that count is left out.
+    A renumbered shard's config may describe its own layers alone, so its layer count is left out,
+    and so are lists, which can have an entry for each layer.
     """
     flat: dict[str, str] = {}
     for key, value in config.items():
-        per_layer = isinstance(value, list) and len(value) == own_layers
-        if key in _PROVENANCE or (own_layers and (per_layer or key == "num_hidden_layers")):
+        per_shard = isinstance(value, list) or key == "num_hidden_layers"
+        if key in _PROVENANCE or (renumbered and per_shard):
             continue
         if isinstance(value, dict):
-            flat |= {f"{key}.{k}": v for k, v in comparable_config(value, own_layers).items()}
+            flat |= {f"{key}.{k}": v for k, v in comparable_config(value, renumbered).items()}
         else:
             flat[key] = json.dumps(value)
     return flat

@@ -23,6 +23,7 @@ MATCHED = frozenset(
     """
     hf_overrides model_impl model_class_overrides logits_processors masked_token_ids
     reasoning_parser reasoning_config watermark_config kv_cache_dtype_skip_layers
+    language_model_only limit_mm_per_prompt
     """.split()  # noqa: SIM905
 )
 

@@ -4,6 +4,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from p2p.errors import P2PError
 from p2p.shards.config import Config
@@ -32,6 +33,11 @@ class Layout:
     # vLLM builds some small modules (position embeddings, the final norm) and any vision tower
     # on every stage, and refuses to start without their weights.
     everywhere: list[Tensor]
+
+    @cached_property
+    def expert_layers(self) -> frozenset[int]:
+        names = (" ".join(tensor.name for tensor in layer) for layer in self.layers)
+        return frozenset(number for number, text in enumerate(names) if ".experts." in text)
 
     def outside_layers(self, is_first: bool, is_last: bool) -> list[Tensor]:
         tensors = self.everywhere + self.first * is_first + self.last * is_last

@@ -65,8 +65,19 @@ def check_split(split: Split, config: Config) -> None:
             )
 
 
+def lacks_experts(layout: Layout, layers: range) -> bool:
+    """Whether these are dense layers alone, of a mixture of experts.
+
+    vLLM builds such a stage for some architectures (DeepSeek) and not for others (Qwen3, GLM).
+    """
+    return bool(layout.expert_layers) and layout.expert_layers.isdisjoint(layers)
+
+
 def balance(layout: Layout, config: Config, shares: Sequence[float]) -> Split:
-    """The split whose fullest stage, in bytes for its share, is least full."""
+    """The split whose fullest stage, in bytes for its share, is least full.
+
+    If it can be helped, no stage of a mixture of experts has dense layers alone.
+    """
     count, stages = config.num_layers, len(shares)
     if stages > count:
         raise P2PError(f"cannot cut {count} layers into {stages} stages. Use at most {count}.")
@@ -80,7 +91,7 @@ def balance(layout: Layout, config: Config, shares: Sequence[float]) -> Split:
 
     # For each edge, the best way for the stages so far to reach it. The sum of squares evens
     # out the stages that are not the fullest.
-    best: dict[int, tuple[float, float, Split]] = {0: (0.0, 0.0, ())}
+    best: dict[int, tuple[int, float, float, Split]] = {0: (0, 0.0, 0.0, ())}
     for stage, share in enumerate(shares):
         is_last = stage == stages - 1
         extra = sum(tensor.size for tensor in layout.outside_layers(stage == 0, is_last))
@@ -88,13 +99,18 @@ def balance(layout: Layout, config: Config, shares: Sequence[float]) -> Split:
         reached = {}
         for stop in stops:
             sizes = {start: extra + below[stop] - below[start] for start in best if start < stop}
-            peak, squares, start = min(
-                (max(best[start][0], size / share), best[start][1] + size * size / share, start)
+            dense, peak, squares, start = min(
+                (
+                    best[start][0] + lacks_experts(layout, range(start, stop)),
+                    max(best[start][1], size / share),
+                    best[start][2] + size * size / share,
+                    start,
+                )
                 for start, size in sizes.items()
             )
-            reached[stop] = peak, squares, (*best[start][2], stop - start)
+            reached[stop] = dense, peak, squares, (*best[start][3], stop - start)
         best = reached
-    return best[count][2]
+    return best[count][3]
 
 
 def kv_bytes_per_token(layout: Layout, config: Config, dtype: str, layers: range) -> int | None:

@@ -26,6 +26,7 @@ def run(*command, **options):
     return done.stdout
 
 
+@pytest.mark.slow
 def test_the_wheel_has_working_commands(tmp_path, gpt2):
     run("uv", "build", "--wheel", "--out-dir", tmp_path, ROOT)
     run("uv", "venv", "--python", sys.executable, tmp_path / "env")

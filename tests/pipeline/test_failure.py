@@ -97,7 +97,7 @@ def test_a_local_stage_that_is_killed_is_named(ranks, model):
     [
         (1, 2, 0),
         pytest.param(3, 3, 1, marks=pytest.mark.slow),
-        (5, 2, 1),
+        pytest.param(5, 2, 1, marks=pytest.mark.slow),
         pytest.param(1, 1, 0, marks=pytest.mark.slow),
     ],
 )
@@ -135,3 +135,11 @@ def test_a_whole_model_that_lacks_a_tensor_is_refused_by_name(ranks, model):
     del tensors["model.layers.4.mlp.down_proj.weight"]
     save_file(tensors, damaged / "model.safetensors", metadata={"format": "pt"})
     assert "layers.4.mlp.down_proj" in ranks.start("--model", damaged, "--stages", 2).fails()
+
+
+@pytest.mark.slow
+def test_a_stage_that_vllm_cannot_build_without_experts_is_warned_of_and_named(ranks, model):
+    cut = ["--model", model("moe"), "--layers", "1,5"]
+    plan = ranks.start(*cut, "--dry-run", script="shard.py").succeeds()
+    assert "shard 0 would have no layer with experts" in plan.log
+    assert "rank 0 has no layer with experts" in ranks.start(*cut, "--stages", 2).fails()

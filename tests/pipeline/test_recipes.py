@@ -93,6 +93,7 @@ def test_the_two_machine_recipe_runs_from_uploaded_shards_50_ms_apart(ranks, mod
     assert_exact(ranks, model("qwen3"))
 
 
+@pytest.mark.slow
 def test_two_pipelines_on_one_home_each_download_only_their_own_layers(ranks, model):
     whole = model("llama")
     with serve_hub(ranks.folder / "hub") as hub:

@@ -48,8 +48,8 @@ def test_a_local_copy_agrees_with_the_hub_revision_that_it_is_a_copy_of():
 
 def test_configs_compare_by_what_they_compute():
     config = {"_name_or_path": "/x", "num_hidden_layers": 2, "rope": {"theta": 5}}
-    assert comparable_config(config, None) == {"num_hidden_layers": "2", "rope.theta": "5"}
-    assert comparable_config(config, own_layers=2) == {"rope.theta": "5"}
+    assert comparable_config(config, False) == {"num_hidden_layers": "2", "rope.theta": "5"}
+    assert comparable_config(config, renumbered=True) == {"rope.theta": "5"}
 
 
 def test_a_follower_keeps_its_own_devices_options_and_takes_the_rest():

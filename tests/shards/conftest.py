@@ -54,7 +54,6 @@ def shard(capsys, monkeypatch):
     log, on_sigterm = logging.getLogger("p2p"), signal.getsignal(signal.SIGTERM)
     level = log.level
     monkeypatch.setattr(log, "handlers", [])
-    monkeypatch.setattr(log, "propagate", log.propagate)
     yield run
     log.setLevel(level)
     signal.signal(signal.SIGTERM, on_sigterm)

@@ -99,3 +99,9 @@ def test_layers_that_share_a_kv_cache_stay_together(sharing, shard):
 def test_cross_layer_attention_is_cut_between_its_groups(shard):
     model = save_model("model", use_cla=True, cla_share_factor=2)
     assert "only at layer 0, 2." in shard(model, "--layers", "1,3", status=1)
+
+
+def test_the_default_cut_gives_every_stage_of_a_mixture_a_layer_with_experts():
+    names = ["0.mlp.weight", "1.mlp.experts.weight", "2.mlp.experts.weight", "3.mlp.experts.weight"]
+    layout = Layout("", [[Tensor(name, "U8", (1,), "", 0, 1)] for name in names], [], [], [])
+    assert balance(layout, parse_config({"n_layer": 4}, ""), [1, 3]) == (2, 2)
