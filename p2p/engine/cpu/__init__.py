@@ -5,6 +5,7 @@ vLLM imports this module in every process, so it imports neither torch nor vLLM.
 
 import ctypes
 import functools
+import gc
 import os
 from importlib.metadata import version
 from importlib.util import find_spec
@@ -27,7 +28,7 @@ def is_needed() -> bool:
 
 
 def prepare_environment() -> None:
-    """Sets what Triton and vLLM read on import. Does nothing where the plugin is inactive."""
+    """Readies the process to import Triton and vLLM. Does nothing where the plugin is inactive."""
     if not is_needed():
         return
     # vLLM keeps Triton on without a driver only when the device list is empty.
@@ -36,6 +37,8 @@ def prepare_environment() -> None:
     os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
     # Idle threads spin for long enough to span two kernels, but not to starve another stage.
     os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+    # Full collections take seconds of vLLM's import and find next to nothing.
+    gc.set_threshold(*gc.get_threshold()[:2], 1000)
 
 
 def platform_plugin() -> str | None:

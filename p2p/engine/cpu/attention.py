@@ -129,6 +129,8 @@ class PagedAttention(AttentionImpl):
         batch, dtype = attn_metadata, kv_cache.dtype
         if batch is None:  # a dummy run
             return output.zero_()
+        if kv_cache.shape[3] != 2 * self.head_size:
+            raise P2PError("a model whose keys and values differ in size needs a GPU.")
         like = LIKE[dtype]
         cache = (kv_cache.data_ptr(), *kv_cache.stride()[:2], kv_cache.shape[2])
         cache += (self.num_kv_heads, self.head_size)

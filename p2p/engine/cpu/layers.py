@@ -167,7 +167,10 @@ def _transformers_rotation(module: Any) -> Forward | None:
     def rotate(query: Any, key: Any, cos: Any, sin: Any, *args: Any, **kwargs: Any) -> Any:
         """Takes [1, head, token, channel], and tables of [1, token, channel]."""
         dtype, (*_, tokens, width) = cos.dtype, cos.shape
-        if args or kwargs or not _are_rows(dtype, 4, query, key) or query.shape[::2] != (1, tokens):
+        is_plain = not args and not kwargs and _are_rows(dtype, 4, query, key)
+        if not is_plain or any(
+            (x.shape[0], *x.shape[2:]) != (1, tokens, width) for x in (query, key)
+        ):
             return general(query, key, cos, sin, *args, **kwargs)
         cos, sin = cos.contiguous(), sin.contiguous()
         for x in (query, key):

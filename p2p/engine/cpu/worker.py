@@ -1,5 +1,6 @@
 """The worker: vLLM's CPU worker with no NUMA binding, no profiling run and no warm-up."""
 
+import gc
 import os
 from typing import Any
 
@@ -47,6 +48,8 @@ class PortableCpuWorker(cpu_worker.CPUWorker):
         self.model_runner = GPUModelRunner(self.vllm_config, self.device)
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
+        # vLLM collects garbage five times while it loads, each time through all that it imported.
+        gc.freeze()
         super().load_model(*args, **kwargs)
         self._use_our_threads()  # vLLM has just dropped to one, as suits a GPU
         layers.speed_up(self.model_runner.get_model())

@@ -13,7 +13,7 @@ import torch
 from numba.core.registry import cpu_target
 
 # numba has no 16-bit floats, so a kernel learns its element type from one of these stand-ins.
-LIKE = {
+LIKE: dict[torch.dtype, np.ndarray] = {
     torch.float32: np.empty(0, np.float32),
     torch.bfloat16: np.empty(0, np.uint16),
     torch.float16: np.empty(0, np.int16),

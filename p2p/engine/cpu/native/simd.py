@@ -196,6 +196,7 @@ maximum = _operation(_larger)  # the first, if either is NaN
 fma = _operation(lambda emit, a, b, c: call(emit, "llvm.fmuladd.v16f32", _FLOATS, a, b, c))
 total = _operation(lambda emit, a: _reduce(emit, a, ir.IRBuilder.fadd), types.float32)
 largest = _operation(lambda emit, a: _reduce(emit, a, _larger), types.float32)
+_at_most = _operation(lambda emit, a, b: emit.select(emit.fcmp_ordered("<", b, a), b, a))
 _zero_if_less = _operation(
     lambda emit, a, b, c: emit.select(emit.fcmp_ordered("<", a, b), _FLOATS(None), c)
 )
@@ -252,12 +253,15 @@ _ROUNDER = 1.5 * 2**23 + 127
 
 @helper
 def exp(x: Any) -> Any:
-    """e to the x, to about two units in the last place; 0 below -87, and finite above 88."""
-    bounded = 0.0 - maximum(0.0 - maximum(x, -87.0), -88.0)
+    """e to the x, to a few units in the last place; 0 below -87, and finite above 88."""
+    bounded = _at_most(x, 88.0)
     rounded = fma(bounded, 1.4426950408889634, _ROUNDER)
     twos = rounded - _ROUNDER
     # ln 2 comes in two parts, the first so short that its product is exact.
     rest = fma(twos, -0.000031946184945, fma(twos, -0.693115234375, bounded))
-    series = fma(fma(fma(rest, 1 / 5040, 1 / 720), rest, 1 / 120), rest, 1 / 24)
-    series = fma(fma(fma(fma(series, rest, 1 / 6), rest, 0.5), rest, 1.0), rest, 1.0)
+    # Taylor's series, in pairs of terms that do not wait for each other.
+    square = rest * rest
+    low = fma(fma(rest, 1 / 6, 0.5), square, rest + 1.0)
+    high = fma(fma(rest, 1 / 5040, 1 / 720), square, fma(rest, 1 / 120, 1 / 24))
+    series = fma(high, square * square, low)
     return _zero_if_less(x, -87.0, series * _low_bits_as_exponent(rounded))

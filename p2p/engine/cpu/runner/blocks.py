@@ -13,7 +13,7 @@ def table_at(address: int, rows: int, width: int) -> Array:
     """The first rows of the int32 table at `address`."""
     rows, width = int(rows), int(width)
     memory = (ctypes.c_char * (1 << 40)).from_address(int(address))
-    return np.frombuffer(memory, np.int32, rows * width).reshape(rows, width)
+    return np.frombuffer(memoryview(memory), np.int32, rows * width).reshape(rows, width)
 
 
 @replaces_kernel("buffer_utils:_apply_write_kernel")

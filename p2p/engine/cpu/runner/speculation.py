@@ -18,14 +18,17 @@ _OTHER_METHODS = ("use_fp64", "use_block_verification", "fly_window_size")
 def _uniform(seeds: Array, positions: Array) -> Array:
     """Philox4x32-10, keyed by the seed and counted by the position, as in Triton's `rand`."""
     key, counter = seeds.astype(np.uint64), positions.astype(np.uint64)
+    k0: Array
+    k1: Array
     k0, k1 = key & _LOW, key >> 32
-    a, b = counter & _LOW, counter >> 32
-    c = d = np.zeros_like(a)
+    zero = np.zeros_like(counter)
+    words: tuple[Array, ...] = counter & _LOW, counter >> 32, zero, zero
     for _ in range(10):
+        a, b, c, d = words
         left, right = a * 0xD2511F53, c * 0xCD9E8D57
-        a, b, c, d = right >> 32 ^ b ^ k0, right & _LOW, left >> 32 ^ d ^ k1, left & _LOW
+        words = right >> 32 ^ b ^ k0, right & _LOW, left >> 32 ^ d ^ k1, left & _LOW
         k0, k1 = k0 + 0x9E3779B9 & _LOW, k1 + 0xBB67AE85 & _LOW
-    signed = a.astype(np.int32)
+    signed = words[0].astype(np.int32)
     return np.maximum(np.where(signed < 0, ~signed, signed), 1).astype(np.float32) * _UNIT
 
 
