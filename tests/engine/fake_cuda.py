@@ -26,6 +26,7 @@ TOTAL = 1024 * MIB + 64 * MIB
 _COMPILED_OPS = [
     "cutlass_scaled_mm_supports_block_fp8",
     "cutlass_scaled_mm_supports_fp8",
+    "gelu_tanh_and_mul",
     "silu_and_mul",
 ]
 
@@ -191,6 +192,22 @@ def _fake_platform():
     vllm.platforms._current_platform = Platform()
 
 
+def _fake_triton():
+    from triton.runtime.autotuner import Autotuner
+    from triton.runtime.interpreter import InterpretedFunction
+
+    launch = InterpretedFunction.run
+
+    def launch_on_a_copy(kernel, *args, grid, **kwargs):
+        # Mamba's grid function writes to the arguments, which only the interpreter would notice.
+        sized = (lambda arguments: grid(dict(arguments))) if callable(grid) else grid
+        return launch(kernel, *args, grid=sized, **kwargs)
+
+    InterpretedFunction.run = launch_on_a_copy
+    Autotuner._bench = _returning([0.0] * 3)
+    Autotuner.check_disk_cache = lambda tuner, key, configs, measure: measure()
+
+
 def _fake_kernels():
     """What can be neither interpreted nor imported without a driver."""
     import vllm.compilation.passes
@@ -246,5 +263,6 @@ def _fake_device():
 
 _fake_torch()
 _fake_platform()
+_fake_triton()
 _fake_kernels()
 _fake_device()

@@ -1,5 +1,6 @@
 """Whole rings on vLLM's CUDA platform and base worker, with the GPU faked (see fake_cuda.py)."""
 
+import shutil
 from pathlib import Path
 
 import pytest
@@ -143,10 +144,37 @@ def test_a_stage_that_shares_a_gpu_counts_only_its_own_memory(sharing):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["llama-tied", "llama-tied-head", "gemma3"])
-def test_tied_and_sliding_window_models_give_the_unsplit_tokens(kind, tmp_path, cache):
+@pytest.mark.parametrize("kind", ["llama-tied", "llama-tied-head"])
+def test_tied_models_give_the_unsplit_tokens(kind, tmp_path, cache):
     model = checkpoints.build(kind, tmp_path)
+    stages = Ring(model, (3, 3), cache, EAGER, prompts=PROMPTS).run()
+    assert stages[0]["tokens"] == greedy(model, PROMPTS, 3)
+
+
+@pytest.mark.slow
+def test_a_vision_model_with_sliding_windows_runs_as_its_text_model(tmp_path, cache):
+    from transformers import AutoModelForCausalLM, Gemma3Config, Gemma3ForConditionalGeneration
+
+    text = checkpoints.build("gemma3", tmp_path / "text")
+    inner = AutoModelForCausalLM.from_pretrained(text)
+    tower = {"hidden_size": 24, "intermediate_size": 24, "num_hidden_layers": 1, "image_size": 32}
+    config = Gemma3Config(
+        text_config=inner.config.to_dict(), vision_config=tower, mm_tokens_per_image=4
+    )
+    outer = Gemma3ForConditionalGeneration(config)
+    outer.model.language_model.load_state_dict(inner.model.state_dict())
+    model = shutil.copytree(text, tmp_path / "vision")
+    outer.save_pretrained(model)
     stages = Ring(model, (3, 3), cache, COMPILED, prompts=PROMPTS).run()
+    assert stages[0]["tokens"] == greedy(text, PROMPTS, 3)
+
+
+@pytest.mark.slow
+def test_a_hybrid_model_with_no_attention_on_one_stage_gives_the_unsplit_tokens(tmp_path, cache):
+    model = checkpoints.build("hybrid", tmp_path)
+    stages = Ring(model, (2, 2, 2), cache, COMPILED, prompts=PROMPTS).run()
+    assert len({stage["block_size"] for stage in stages}) == 1
+    assert stages[0]["states"] == stages[1]["states"] == stages[2]["states"]
     assert stages[0]["tokens"] == greedy(model, PROMPTS, 3)
 
 
