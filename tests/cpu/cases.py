@@ -189,6 +189,10 @@ def _(s):
         one_of(0, 1, 1, dtype=int32),
     )
     positions = ints(s.rows, low=27, high=31, dtype=int64)
+    # The first row allows only tokens that would stop it too early.
+    positions[0], allow[0][s.row_slots[0]] = 0, 2
+    for values, value in zip(stop, (30, 3, 1), strict=True):
+        values[s.row_slots[0]] = value
     return Call(s.logits, s.row_slots, positions, *allow, *bias, *stop, allowed.clone(), s.odd)
 
 
