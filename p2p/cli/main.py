@@ -55,7 +55,9 @@ def _run(words: list[str]) -> None:
     args = parser.parse_args(words)
 
     logs.configure()
-    signal.signal(signal.SIGTERM, _interrupt)
+    # A script that starts ranks with `&` leaves SIGINT ignored, and Ctrl-C must end those too.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, _interrupt)
     module.run(args)
 
 

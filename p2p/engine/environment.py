@@ -1,6 +1,7 @@
 """The variables that vLLM reads. Set them before it is imported; this module does not import it."""
 
 import contextlib
+import gc
 import logging
 import os
 from functools import partial
@@ -40,6 +41,8 @@ def prepare(rank: int, split: tuple[int, ...], log_level: str | None) -> None:
         os.environ["VLLM_PP_LAYER_PARTITION"] = ",".join(map(str, split))
         os.environ["VLLM_CACHE_ROOT"] = str(_stage_cache(rank, len(split)))
     cpu.prepare_environment()
+    # Full collections take seconds of vLLM's import and find next to nothing.
+    gc.set_threshold(*gc.get_threshold()[:2], 1000)
 
 
 def _lacks(text: str, record: logging.LogRecord) -> bool:

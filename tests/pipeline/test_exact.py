@@ -81,8 +81,11 @@ def test_shards_made_by_prime_vllm_give_the_whole_models_tokens(
 
 def test_a_hybrid_model_runs_with_a_stage_that_has_no_attention_layer(ranks, model):
     shards = ranks.shard(model("hybrid"), "--num-shards", 3, "--layers", "2,2,2")
-    ranks.start("--model", shards, "--stages", 3, *EXACT, *ranks.files(ROWS)).succeeds()
-    assert_exact(ranks, model("hybrid"))
+    # Answers cross the edge of a block, and the second round finds its prompts' states cached.
+    files = ranks.files([{"prompt": prompt, "max_tokens": 70} for prompt in PROMPTS * 2])
+    ranks.start("--model", shards, "--stages", 3, "--max-num-seqs", 4, *EXACT, *files).succeeds()
+    expected = [reference.greedy(model("hybrid"), prompt, 70) for prompt in PROMPTS * 2]
+    assert [record["token_ids"] for record in ranks.results()] == expected
 
 
 def test_shards_stop_at_extra_end_ids_and_keep_their_template_once_the_source_is_gone(ranks, model):

@@ -3,13 +3,13 @@
 vLLM imports this module in every process, so it imports neither torch nor vLLM.
 """
 
-import ctypes
 import functools
-import gc
 import os
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
+
+from p2p.engine.nvml import count_nvidia_gpus
 
 __all__ = ["is_needed", "platform_plugin", "prepare_environment"]
 
@@ -37,8 +37,6 @@ def prepare_environment() -> None:
     os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
     # Idle threads spin for long enough to span two kernels, but not to starve another stage.
     os.environ.setdefault("GOMP_SPINCOUNT", "10000")
-    # Full collections take seconds of vLLM's import and find next to nothing.
-    gc.set_threshold(*gc.get_threshold()[:2], 1000)
 
 
 def platform_plugin() -> str | None:
@@ -55,16 +53,5 @@ def _serves_another_device() -> bool:
     return any(name in build for name in _OTHER_BUILDS) or any(map(find_spec, _OTHER_RUNTIMES))
 
 
-@functools.cache
 def _has_nvidia_gpu() -> bool:
-    """Asks NVML, as vLLM does. Unlike CUDA, it leaves the process safe to fork."""
-    try:
-        nvml = ctypes.CDLL("libnvidia-ml.so.1")
-    except OSError:
-        nvml = None
-    if nvml is None or nvml.nvmlInit_v2() != 0:
-        return any(Path(mark).exists() for mark in _JETSON_MARKS)
-    count = ctypes.c_uint(0)
-    nvml.nvmlDeviceGetCount_v2(ctypes.byref(count))
-    nvml.nvmlShutdown()
-    return count.value > 0
+    return count_nvidia_gpus() > 0 or any(Path(mark).exists() for mark in _JETSON_MARKS)

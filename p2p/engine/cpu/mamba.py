@@ -12,6 +12,16 @@ from torch.nn.functional import silu, softplus
 from p2p.errors import P2PError
 
 
+def split_prompts_at_blocks() -> None:
+    """Has the scheduler end a step where the prefix cache needs a state.
+
+    On a GPU the scan hands out states from the middle of a prompt. vLLM's CPU scan does not.
+    """
+    from vllm.model_executor.layers.mamba.mamba_mixer2 import MambaMixer2
+
+    MambaMixer2.get_cache_checkpoint_alignment = lambda _layer: None
+
+
 def convolve_step(
     x: Tensor,
     states: Tensor,
