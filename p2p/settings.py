@@ -63,15 +63,15 @@ Length = Annotated[int, Field(ge=-1), _if_text(lambda text: -1 if text == "auto"
 class Settings(BaseSettings):
     model_config = SettingsConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
-    model: str = Field(DEFAULT_MODEL, min_length=1)
+    model: str = Field(default=DEFAULT_MODEL, min_length=1)
     revision: str | None = None
     download_dir: HomePath | None = None
     layers: Counts | None = None
 
     rank: NonNegativeInt = 0
-    world_size: int = Field(1, ge=1, le=MAX_WORLD_SIZE)
+    world_size: int = Field(default=1, ge=1, le=MAX_WORLD_SIZE)
     local_rank: NonNegativeInt | None = None
-    stages: int | None = Field(None, ge=1, le=MAX_WORLD_SIZE)
+    stages: int | None = Field(default=None, ge=1, le=MAX_WORLD_SIZE)
     steps_in_flight: PositiveInt | None = None
     iroh_peer_id: str | None = None
     iroh_seed: int | None = None
@@ -79,13 +79,13 @@ class Settings(BaseSettings):
     iroh_relay: Relay | None = None
     key_file: HomePath | None = None
     rendezvous: HomePath | None = None
-    join_timeout: float = Field(7200, gt=0)
+    join_timeout: float = Field(default=7200, gt=0)
 
     dtype: Dtype | None = None
     max_model_len: Length | None = None
     max_num_seqs: PositiveInt | None = None
     max_num_batched_tokens: PositiveInt | None = None
-    gpu_memory_utilization: float | None = Field(None, gt=0, le=1)
+    gpu_memory_utilization: float | None = Field(default=None, gt=0, le=1)
     trust_remote_code: bool | None = None
     enforce_eager: bool | None = None
     engine_args: dict[str, JsonValue] = Field(default_factory=dict)

@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import gc
 import logging
 import socket
 from collections.abc import Callable
@@ -18,7 +19,7 @@ log = logging.getLogger(__name__)
 ALPN = b"p2p-vllm/link"
 ATTEMPT_S = 15
 RELAY_WAIT_S = 5
-PORT_WAIT_S = 4  # an endpoint that has just closed keeps its port for up to 3 s
+PORT_WAIT_S = 5  # an endpoint that has just closed keeps its port for up to 3 s
 
 
 class Endpoint:
@@ -139,9 +140,11 @@ async def _look_up(address: str) -> list[str]:
 
 
 async def _bind_addresses(port: int) -> list[str]:
-    for _ in range(int(PORT_WAIT_S * 10)):
+    for attempt in range(int(PORT_WAIT_S * 10)):
         with suppress(LinkError):
             return _probe_port(port)
+        if attempt == 0:
+            gc.collect()  # cancelled tasks of an earlier endpoint in this process may still hold it
         await asyncio.sleep(0.1)
     return _probe_port(port)
 

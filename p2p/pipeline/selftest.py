@@ -59,7 +59,7 @@ def run(settings: Settings, stages: int) -> Run:
         config, prompts, results = (Path(name, f) for f in ("c.json", "p.json", "r.jsonl"))
         config.write_text(json.dumps(chosen))
         prompts.write_text(json.dumps([{"prompt": p, "n": 1, **_SAMPLING} for p in PROMPTS]))
-        files = ["--config", config, "--prompt-file", prompts, "--output-file", results]
+        files = [f"--config={config}", f"--prompt-file={prompts}", f"--output-file={results}"]
         # The environment would beat the config file, which already holds what it said.
         environment = {k: v for k, v in os.environ.items() if not k.startswith("P2P_")}
         rate = 0.0
