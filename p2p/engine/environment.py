@@ -22,6 +22,8 @@ _DEFAULTS = {
 _NOISE = {
     "vllm.config.scheduler": "Using custom scheduler class",
     "torch.utils.cpp_extension": "No CUDA runtime is found",
+    # Once for each tensor, whenever --dtype is not the checkpoint's.
+    "vllm.model_executor.models.utils": "Attempted to load weight %s with dtype",
     # The engine's whole state, after a failure that has its own message.
     "vllm.logging_utils.dump_input": "",
 }

@@ -6,7 +6,7 @@ from typing import Any
 
 import jinja2
 from vllm.config import VllmConfig
-from vllm.exceptions import VLLMClientError
+from vllm.exceptions import ChatTemplateResolutionError, VLLMClientError
 from vllm.renderers.params import ChatParams
 from vllm.sampling_params import (
     RepetitionDetectionParams,
@@ -101,6 +101,8 @@ class Generator:
                 chat = ChatParams(chat_template_kwargs={"add_generation_prompt": True})
                 _, [prompt] = renderer.render_chat([request.messages], chat)
             self.engine.add_request(str(position), prompt, params)
+        except ChatTemplateResolutionError:
+            return 'this model has no chat template. Send a "prompt", without --chat.'
         except (VLLMClientError, ValueError, TypeError, jinja2.TemplateError) as error:
             return failures.describe(error)
         return None

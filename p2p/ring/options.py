@@ -67,6 +67,6 @@ def adopt(own: Mapping[str, Any], leader: Mapping[str, Scalar]) -> tuple[dict[st
     notes = [
         f"using rank 0's {name} ({leader.get(name, 'the default')}), not this rank's ({value})"
         for name, value in own.items()
-        if name in ADOPTED and value not in ("auto", leader.get(name))
+        if name in ADOPTED and value not in ("auto", -1, leader.get(name))
     ]
     return {k: v for k, v in own.items() if k not in ADOPTED} | dict(leader), notes

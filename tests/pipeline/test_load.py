@@ -56,6 +56,7 @@ def all_rows():
         {"id": "too-long", "prompt": LONG * 10},
         {"id": "bad-regex", "prompt": "the", "structured_outputs": {"regex": "("}},
         {"id": "scored", "prompt": LONG, "logprobs": 3, "prompt_logprobs": 2},
+        {"id": "chosen", "prompt": "a b c", "prompt_logprob_token_ids": [[5, 6], [7, 8], [9, 10]]},
         {"id": "wide", "prompt": "the", "structured_outputs": {"choice": [WIDE]}, "max_tokens": 30},
         {"id": "penalised", "prompt": "the rain", "frequency_penalty": 2, "max_tokens": 60},
         *free[len(schemas) :],
@@ -150,6 +151,13 @@ def test_logprobs_have_one_entry_a_token_across_prefill_chunks(run, model):
     expected = reference.logprobs(model("llama"), tokens)
     assert [entry["logprob"] for entry in entries] == pytest.approx(expected, abs=1e-3)
     assert {len(entry["top"]) for entry in record["logprobs"]} == {3}
+
+
+def test_chosen_tokens_are_scored_at_each_prompt_position(run, model):
+    [record] = run.by_id["chosen"]
+    prompt = reference.encode(model("llama"), "a b c")
+    expected = [reference.logprobs(model("llama"), [*prompt[:2], token])[-1] for token in (7, 8)]
+    assert record["prompt_token_id_logprobs"][1] == pytest.approx(expected, abs=1e-3)
 
 
 def test_a_character_whose_bytes_span_tokens_arrives_whole(run):
