@@ -2,7 +2,7 @@
 
 import sys
 
-from p2p.cli.main import main
+from p2p.cli.main import program
 
 if __name__ == "__main__":
-    sys.exit(main(["shard", *sys.argv[1:]]))
+    program(["shard", *sys.argv[1:]])

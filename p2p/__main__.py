@@ -1,6 +1,4 @@
-import sys
-
-from p2p.cli.main import main
+from p2p.cli.main import program
 
 if __name__ == "__main__":
-    sys.exit(main())
+    program()

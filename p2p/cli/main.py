@@ -2,10 +2,13 @@
 
 import argparse
 import importlib
+import os
 import signal
 import sys
+import threading
 from collections.abc import Sequence
 from importlib.metadata import version
+from typing import NoReturn
 
 from p2p import logs
 from p2p.errors import P2PError
@@ -17,6 +20,7 @@ COMMANDS = {
     "shard": "cut a checkpoint into one shard per stage",
     "selftest": "compare a split run with an unsplit one on this machine",
 }
+_TEARDOWN_S = 1.0
 
 
 def with_dashes(argv: Sequence[str]) -> list[str]:
@@ -27,6 +31,18 @@ def with_dashes(argv: Sequence[str]) -> list[str]:
         is_flag = name.startswith("--") and name[2:].replace("-", "_").isidentifier()
         spelled.append(name.replace("_", "-") + equals + value if is_flag else word)
     return spelled
+
+
+def program(argv: Sequence[str] | None = None) -> NoReturn:
+    """`main`, as a whole process."""
+    code = main(argv)
+    if code != 0:
+        # Results are saved and links closed by now. vLLM's own teardown waits for the device,
+        # which after a failure may never answer.
+        deadline = threading.Timer(_TEARDOWN_S, os._exit, [code])
+        deadline.daemon = True
+        deadline.start()
+    sys.exit(code)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

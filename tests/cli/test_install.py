@@ -20,7 +20,7 @@ def programs():
 
 def run(*command, **options):
     unset = ("VIRTUAL_ENV", "UV_PROJECT_ENVIRONMENT")
-    env = {k: v for k, v in os.environ.items() if k not in unset} | {"UV_COMPILE_BYTECODE": "0"}
+    env = {k: v for k, v in os.environ.items() if k not in unset}
     done = subprocess.run(command, capture_output=True, text=True, env=env, **options)
     assert done.returncode == 0, done.stderr
     return done.stdout
