@@ -20,7 +20,7 @@ COMMANDS = {
     "shard": "cut a checkpoint into one shard per stage",
     "selftest": "compare a split run with an unsplit one on this machine",
 }
-_TEARDOWN_S = 1.0
+_TEARDOWN_S = 0.2
 
 
 def with_dashes(argv: Sequence[str]) -> list[str]:
