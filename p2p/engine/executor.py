@@ -91,7 +91,10 @@ class RingExecutor(Executor):
         for rank in followers:
             if self._take_turns:
                 channel.send(rank, call)
-            received = channel.receive(Reply)
+            late = [rank] if self._take_turns else [r for r in followers if r not in answers]
+            task = "fetch and load weights" if method == "load" else f"finish {method}"
+            names = " and ".join(f"rank {r}" for r in late)
+            received = channel.receive(Reply, waiting_for=f"{names} to {task}")
             answers[received.sender] = values.unpack(received.message.value)
         ordered = [answers[rank] for rank in range(channel.stages)]
         return _done(ordered) if non_block else ordered

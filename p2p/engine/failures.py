@@ -2,6 +2,7 @@
 
 import logging
 import re
+import textwrap
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -11,6 +12,7 @@ from p2p.errors import P2PError
 
 log = logging.getLogger(__name__)
 
+_MAX_DETAIL_CHARS = 1000
 _OUT_OF_MEMORY = re.compile(
     r"out of memory|can(no|')t allocate|unable to allocate|free memory on device"
     r"|available memory|available KV cache memory",
@@ -44,7 +46,7 @@ def explain(rank: int, doing: str, error: Exception) -> P2PError:
     if isinstance(error, P2PError):
         return error
     log.debug("while %s:", doing, exc_info=error)
-    detail = describe(error)
+    detail = textwrap.shorten(describe(error), _MAX_DETAIL_CHARS)
     if is_out_of_memory(error):
         return out_of_memory(rank, detail)
     if isinstance(error, FloatingPointError) or "NaNs detected in logits" in detail:

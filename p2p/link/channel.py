@@ -1,5 +1,7 @@
 """The ring's typed messages over the mesh, and the one place that knows the run has failed."""
 
+import itertools
+import logging
 import queue
 import threading
 import time
@@ -15,7 +17,10 @@ from p2p.link.options import LinkError, LinkOptions
 from p2p.ring import messages
 from p2p.ring.messages import Abort, Finish, Message, ProtocolError
 
+log = logging.getLogger(__name__)
+
 M = TypeVar("M")
+REMIND_S = 30.0
 _MAX_REASON_CHARS = 4000
 
 
@@ -62,13 +67,20 @@ class Channel:
                 self.send(rank, message)
 
     @overload
-    def receive(self, kind: type[M], /) -> Received[M]: ...
+    def receive(self, kind: type[M], /, *, waiting_for: str = "") -> Received[M]: ...
     @overload
-    def receive(self, *kinds: type) -> Received[Any]: ...
-    def receive(self, *kinds: type) -> Received[Any]:
-        """Wait for the next message, which must be of one of these kinds."""
+    def receive(self, *kinds: type, waiting_for: str = "") -> Received[Any]: ...
+    def receive(self, *kinds: type, waiting_for: str = "") -> Received[Any]:
+        """Wait for the next message, which must be of one of these kinds.
+
+        A long wait is logged now and then, if `waiting_for` says what it is for.
+        """
         self.check()
-        received = self._inbox.get()
+        for waits in itertools.count(1):
+            with suppress(queue.Empty):
+                received = self._inbox.get(timeout=REMIND_S if waiting_for else None)
+                break
+            log.info("waiting for %s [%d s]", waiting_for, waits * REMIND_S)
         self.check()
         assert received is not None
         if not isinstance(received.message, kinds):

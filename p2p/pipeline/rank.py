@@ -91,9 +91,8 @@ def follow(settings: Settings, share: Share) -> None:
             from p2p.engine.config import build_config
             from p2p.engine.stage import Stage
 
-            log.debug("waiting for rank 0 to fetch its weights")
-            leader = channel.receive(Setup).message.options
-            adopted, notes = options.adopt(settings.engine_options, leader)
+            setup = channel.receive(Setup, waiting_for="rank 0 to fetch its weights").message
+            adopted, notes = options.adopt(settings.engine_options, setup.options)
             for note in notes:
                 log.warning("%s", note)
             config = build_config(weights, len(split), _on_share(adopted, share))

@@ -1,5 +1,6 @@
 """How a ring of three ends, over real links."""
 
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
@@ -47,6 +48,19 @@ def test_a_message_out_of_turn_is_refused(ring):
     ring[1].send(0, Reply(b""))
     with pytest.raises(ProtocolError, match="rank 1 sent a Reply message out of turn"):
         ring[0].receive(Plan)
+
+
+def test_a_long_wait_says_what_it_is_for(ring, monkeypatch, caplog):
+    monkeypatch.setattr("p2p.link.channel.REMIND_S", 0.01)
+    caplog.set_level("INFO", "p2p")
+    with ThreadPoolExecutor(1) as thread:
+        waiting = thread.submit(ring[1].receive, Plan, waiting_for="rank 0 to load")
+        deadline = time.monotonic() + 10
+        while "waiting for rank 0 to load" not in caplog.text and time.monotonic() < deadline:
+            time.sleep(0.01)
+        ring[0].send(1, Plan((1, 1, 1)))
+        assert waiting.result().message == Plan((1, 1, 1))
+    assert "waiting for rank 0 to load" in caplog.text
 
 
 def test_a_peers_reason_cannot_drive_the_terminal(ring):
