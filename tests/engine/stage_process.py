@@ -33,7 +33,7 @@ class QueueChannel:
         self.sent.append((type(message).__name__, threading.current_thread().name))
         self._inboxes[rank].put((self.rank, b"".join(messages.encode(message))))
 
-    def receive(self, *kinds):
+    def receive(self, *kinds, waiting_for=""):
         sender, frame = self._inboxes[self.rank].get()
         message = messages.decode(frame, sender, self.rank, self.stages)
         assert isinstance(message, kinds), message
