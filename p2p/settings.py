@@ -15,6 +15,7 @@ from p2p.link.options import MAX_WORLD_SIZE, LinkOptions
 from p2p.settings_files import read_config, read_dotenv
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MAX_DRAFT_TOKENS = 32
 
 # Any other setting has the variable P2P_ and its name in capitals.
 _VARIABLES = {
@@ -73,6 +74,7 @@ class Settings(BaseSettings):
     local_rank: NonNegativeInt | None = None
     stages: int | None = Field(default=None, ge=1, le=MAX_WORLD_SIZE)
     steps_in_flight: PositiveInt | None = None
+    activations: Literal["exact", "int8"] = "exact"
     iroh_peer_id: str | None = None
     iroh_seed: int | None = None
     iroh_port: int = 0
@@ -90,6 +92,10 @@ class Settings(BaseSettings):
     enforce_eager: bool | None = None
     engine_args: dict[str, JsonValue] = Field(default_factory=dict)
     log_level: LogLevel | None = None
+
+    speculate: Literal["ngram", "off"] | None = None
+    draft_model: str | None = Field(default=None, min_length=1)
+    draft_tokens: int | None = Field(default=None, ge=1, le=MAX_DRAFT_TOKENS)
 
     chat: bool = False
     n: int | None = None

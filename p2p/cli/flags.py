@@ -53,6 +53,13 @@ def add_ring_flags(parser: argparse.ArgumentParser) -> None:
     add("--rendezvous", metavar="DIR", help="a folder that all stages see (P2P_RENDEZVOUS)")
     add("--join-timeout", metavar="SECONDS", help="how long to wait for the others (default: 7200)")
     add("--steps-in-flight", metavar="N", help="1 is lockstep (default: as the ring needs)")
+    add("--activations", metavar="KIND", help="exact (the default), or int8 for half the bytes")
+
+    about = "Guess several tokens and check them in one trip. Rank 0 decides; output is unchanged."
+    add = parser.add_argument_group("speculation", about).add_argument
+    add("--speculate", metavar="HOW", help="ngram guesses from the request's own text; or off")
+    add("--draft-model", metavar="MODEL", help="a small model that guesses, on the last stage")
+    add("--draft-tokens", metavar="N", help="the most guesses in a trip; fewer go where that pays")
 
 
 def add_sampling_flags(parser: argparse.ArgumentParser) -> None:

@@ -161,6 +161,9 @@ class RingExecutor(Executor):
         self.pacer.observe(received.at - started, result.times)
         return steps.to_runner_output(result)
 
+    def take_draft_token_ids(self) -> None:
+        """Drafts come back with each result, and the scheduler takes them from there."""
+
     @property
     def steps_in_flight(self) -> int:
         return len(self._in_flight)

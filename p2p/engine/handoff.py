@@ -1,18 +1,16 @@
-"""Where a step enters and leaves vLLM's model runner: activations, and sampled tokens."""
+"""Where a step's activations enter and leave vLLM's model runner."""
 
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
-from vllm.distributed.parallel_state import get_pp_group
 from vllm.distributed.pp_transport import PPTransport
 from vllm.sequence import IntermediateTensors
-from vllm.utils.torch_utils import PIN_MEMORY, async_tensor_h2d
-from vllm.v1.worker.gpu.pp_utils import PPHandler, compute_need_sampled_mask
+from vllm.utils.torch_utils import PIN_MEMORY
 
 from p2p.engine import arrays
-from p2p.ring.messages import Array, ProtocolError, RunningRequests
+from p2p.ring.messages import Array, ProtocolError
 
 
 @dataclass
@@ -41,6 +39,7 @@ class RingTransport(PPTransport):
         self.inputs: IntermediateTensors | None = None
         self.output: HostCopy | None = None
         self.warming_up = False
+        self.int8 = False  # set on rank 0; a later stage passes on what kind it was sent
         self._asynchronous = asynchronous
 
     def put(self, activations: dict[str, Array], num_tokens: int) -> None:
@@ -92,58 +91,3 @@ def _staged(array: Array, like: torch.Tensor) -> torch.Tensor:
     host = _host_buffer(like)
     host.view(-1).view(torch.uint8).numpy()[:] = np.frombuffer(array.data, np.uint8)
     return host
-
-
-class RingPPHandler(PPHandler):
-    """Feeds a stage that does not sample the tokens that its decoding requests sampled last.
-
-    vLLM's handler broadcasts them, a fixed number of steps ahead. Here each step brings the tokens
-    of its own requests, from the scheduler, so any number of steps may be in flight and a request
-    that was preempted or aborted meanwhile leaves nothing behind.
-    """
-
-    def __init__(self, max_num_reqs: int, num_speculative_steps: int, device: torch.device) -> None:
-        # The base class would open a CUDA stream and a process group for its broadcast.
-        self.is_last_rank = get_pp_group().is_last_rank
-        self.device = device
-        self.upstream_aux_keys = self.local_aux_keys = ()
-        self.num_aux_hidden_states = 0
-        self.relay_positions = False
-        self._sampled: dict[str, torch.Tensor] | None = None
-
-    def put(self, running: RunningRequests, states: Any) -> None:
-        """Before a step runs: note the last token of each request that is past its prompt."""
-        if self.is_last_rank or not running.ids:
-            return
-        slots = np.array([states.req_id_to_index[id_] for id_ in running.ids])
-        decoding = np.array(running.num_computed_tokens) >= states.prefill_len.np[slots]
-        if decoding.any():
-            self._stage(slots[decoding], np.array(running.last_token)[decoding])
-
-    def warm_up(self) -> None:
-        """Have the next step compile the update kernel, on a slot that the kernel skips."""
-        if not self.is_last_rank:
-            self._stage(np.array([-1]), np.array([0]))
-
-    def _stage(self, slots: np.ndarray, tokens: np.ndarray) -> None:
-        count = len(slots)
-        self._sampled = {
-            "idx_mapping": async_tensor_h2d(slots, self.device, torch.int64),
-            "sampled_tokens": async_tensor_h2d(tokens[:, None], self.device, torch.int64),
-            "num_sampled": torch.ones(count, dtype=torch.int32, device=self.device),
-            "num_rejected": torch.zeros(count, dtype=torch.int32, device=self.device),
-        }
-
-    def get_prev_sampled_outputs(self) -> dict[str, torch.Tensor] | None:
-        sampled, self._sampled = self._sampled, None
-        return sampled
-
-    def receive(self, input_batch: Any, recv_drafts: bool) -> bool:
-        samples = compute_need_sampled_mask(input_batch)
-        return samples is not None and bool(samples.all())
-
-    def broadcast(self, *sampled: Any) -> None:
-        """The step's result carries the tokens."""
-
-    def on_req_idx_freed(self, req_idx: int) -> None:
-        """Nothing is kept for a request between steps."""

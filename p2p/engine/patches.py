@@ -7,7 +7,7 @@ from vllm.distributed import parallel_state
 from vllm.v1.worker import gpu_worker
 from vllm.v1.worker.gpu import model_runner
 
-from p2p.engine.handoff import RingPPHandler
+from p2p.engine.sampled import RingPPHandler
 from p2p.ring.pacing import Pacer, max_depth
 
 

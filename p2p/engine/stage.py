@@ -12,7 +12,8 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from p2p.engine import failures, steps, values
 from p2p.engine.worker import StageWorker
 from p2p.link.channel import Channel
-from p2p.ring.messages import Call, Finish, Reply, Result, StageTime, Step
+from p2p.ring.messages import Call, Finish, Reply, Result, Step
+from p2p.ring.stamps import StageTime
 
 log = logging.getLogger(__name__)
 

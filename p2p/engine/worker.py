@@ -33,7 +33,7 @@ class StageWorker:
         self.asynchronous: bool = config.device_config.device_type != "cpu"
         self._shares_device = shares_device
         self._free_after_turn = 0
-        self._transport = RingTransport(self.asynchronous)
+        self.transport = RingTransport(self.asynchronous)
         self._wrapper = WorkerWrapperBase(rpc_rank=0, global_rank=rank)
 
     @property
@@ -67,10 +67,10 @@ class StageWorker:
         self._wrapper.init_worker([arguments])
         # The worker is rank 0 of its own world, but layer ranges and compile caches follow this.
         self.config.parallel_config.rank = self.rank
-        self._wrapper.worker._pp_transport = self._transport
+        self._wrapper.worker._pp_transport = self.transport
         self._wrapper.init_device()
         self._wrapper.load_model()
-        self._transport.inputs = self.runner.intermediate_tensors
+        self.transport.inputs = self.runner.intermediate_tensors
 
         current_platform.update_block_size_for_backend(self.config)
         if not current_platform._find_non_ssm_backends(self.config):
@@ -110,9 +110,9 @@ class StageWorker:
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
         self.runner.pp_handler.warm_up()
-        self._transport.warming_up = True
+        self.transport.warming_up = True
         times = self._wrapper.compile_or_warm_up_model()
-        self._transport.warming_up = False
+        self.transport.warming_up = False
         return times
 
     def close(self) -> None:
@@ -128,7 +128,7 @@ class StageWorker:
             return lambda: None if is_last else step
 
         if self.rank > 0:
-            self._transport.put(step.activations, scheduled.total_num_scheduled_tokens)
+            self.transport.put(step.activations, scheduled.total_num_scheduled_tokens)
         self.runner.pp_handler.put(step.running, self.runner.req_states)
         self._wrapper.execute_model(scheduled)
         if is_last:
@@ -136,8 +136,8 @@ class StageWorker:
             sampled = self._wrapper.sample_tokens(grammar)
             return lambda: steps.to_result(step, sampled.get_output())
         self._wrapper.sample_tokens(None)
-        assert self._transport.output is not None
-        return partial(_with_activations, step, self._transport.output)
+        assert self.transport.output is not None
+        return partial(_with_activations, step, self.transport.output)
 
 
 def _with_activations(step: Step, output: HostCopy) -> Step:

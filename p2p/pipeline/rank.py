@@ -70,6 +70,8 @@ def lead(
                 pacer = Pacer(len(split), settings.steps_in_flight)
                 shared = [hello.shares_device for hello in in_order]
                 generator = Generator.on_ring(config, channel, pacer, shared)
+                assert generator.ring is not None
+                generator.ring.stage.worker.transport.int8 = settings.activations == "int8"
         log.info("ready")
         yield generator
     generator.close()

@@ -4,16 +4,16 @@ A frame is two bytes of protocol version and one MessagePack value. Tags are num
 a class changes nothing on the wire. Any other change to this file needs a new version.
 """
 
-from typing import Annotated, Literal
+from typing import Literal
 
 import msgspec
 
 from p2p.errors import P2PError
+from p2p.ring.stamps import StageTime
+from p2p.ring.wire import Count, Wire
 
-PROTOCOL_VERSION = 1
+PROTOCOL_VERSION = 2
 
-Count = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
-Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e6)]
 Scalar = bool | int | float | str | None
 BlockIds = tuple[list[Count], ...]  # a list for each KV cache group
 
@@ -40,10 +40,6 @@ Method = Literal[
 
 class ProtocolError(P2PError):
     """A peer sent something that this protocol does not allow."""
-
-
-class Wire(msgspec.Struct, array_like=True, forbid_unknown_fields=True):
-    pass
 
 
 class Array(Wire):
@@ -116,13 +112,6 @@ class Grammar(Wire):
     request_ids: list[str]
     shape: tuple[Count, Count]
     deflated_mask: bytes
-
-
-class StageTime(Wire):
-    """Durations on one stage's own clock."""
-
-    busy_s: Seconds
-    held_s: Seconds  # from arrival to departure, queueing included
 
 
 class Step(Wire, tag=6):

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from p2p.ring.messages import StageTime
+from p2p.ring.stamps import StageTime
 
 # Every step reads a stage's weights once, so a smaller piece of prompt would waste that.
 MIN_PREFILL_TOKENS = 256

@@ -23,9 +23,10 @@ from vllm.v1.worker.gpu.pp_utils import PPHandler
 from vllm.v1.worker.gpu_worker import Worker
 
 import p2p.engine
-from p2p.engine import handoff, patches, steps
+from p2p.engine import patches, sampled, steps
 from p2p.engine.executor import RingExecutor
-from p2p.engine.handoff import RingPPHandler, RingTransport
+from p2p.engine.handoff import RingTransport
+from p2p.engine.sampled import RingPPHandler
 from p2p.engine.scheduler import RingScheduler
 from p2p.engine.worker import StageWorker
 from p2p.ring import options
@@ -177,7 +178,7 @@ def test_vllm_reads_nothing_from_the_pipeline_group_that_a_stage_would_get_wrong
 
 
 def test_the_handler_answers_all_that_vllm_asks_of_one_without_a_collective(monkeypatch):
-    monkeypatch.setattr(handoff, "get_pp_group", lambda: SimpleNamespace(is_last_rank=False))
+    monkeypatch.setattr(sampled, "get_pp_group", lambda: SimpleNamespace(is_last_rank=False))
     handler = RingPPHandler(max_num_reqs=1, num_speculative_steps=0, device="cpu")
     assert list(inspect.signature(PPHandler).parameters) == list(
         inspect.signature(RingPPHandler).parameters

@@ -2,15 +2,14 @@
 
 from types import SimpleNamespace
 
-import numpy as np
 import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from vllm.sequence import IntermediateTensors
 
-from p2p.engine import arrays, handoff
-from p2p.engine.handoff import RingPPHandler, RingTransport
-from p2p.ring.messages import Array, ProtocolError, RunningRequests
+from p2p.engine import arrays
+from p2p.engine.handoff import RingTransport
+from p2p.ring.messages import Array, ProtocolError
 
 GPU = torch.device("cuda:0")
 
@@ -118,23 +117,3 @@ def test_a_gpu_copies_its_output_without_waiting_and_then_records_an_event(monke
     output = transport.output
     assert copies.seen == [("cuda", "cpu", True)] * 4 + ["event"]
     assert {t.device.type for t in [*output.tensors.values(), output.checksum]} == {"cpu"}
-
-
-def test_sampled_tokens_reach_the_runner_on_its_own_device(monkeypatch):
-    monkeypatch.setattr(handoff, "get_pp_group", lambda: SimpleNamespace(is_last_rank=False))
-    handler = RingPPHandler(4, 0, GPU)
-    states = SimpleNamespace(
-        req_id_to_index={"prefilling": 0, "a": 3, "b": 1},
-        prefill_len=SimpleNamespace(np=np.array([9, 5, 0, 5])),
-    )
-    running = RunningRequests(["a", "prefilling", "b"], [7, 8, 9], [None] * 3, [5, 4, 6], [1, 0, 2])
-    with FakeTensorMode(allow_non_fake_inputs=True):
-        handler.put(running, states)
-    sampled = handler.get_prev_sampled_outputs()
-    assert {name: (t.device, t.dtype, tuple(t.shape)) for name, t in sampled.items()} == {
-        "idx_mapping": (GPU, torch.int64, (2,)),
-        "sampled_tokens": (GPU, torch.int64, (2, 1)),
-        "num_sampled": (GPU, torch.int32, (2,)),
-        "num_rejected": (GPU, torch.int32, (2,)),
-    }
-    assert handler.get_prev_sampled_outputs() is None

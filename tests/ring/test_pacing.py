@@ -1,7 +1,7 @@
 import pytest
 
-from p2p.ring.messages import StageTime
 from p2p.ring.pacing import Pacer, max_depth
+from p2p.ring.stamps import StageTime
 
 
 def settled(busy_s, transit_s, queued_s=0.0, **options):
