@@ -10,6 +10,7 @@ import fcntl
 import heapq
 import itertools
 import json
+import math
 import os
 import random
 import select
@@ -21,7 +22,7 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -43,6 +44,14 @@ class Shape:
     loss: float
     seed: int
 
+    def __post_init__(self) -> None:
+        if not 1 <= self.hosts <= MAX_HOSTS:
+            raise P2PError(f"an emulated network has 1 to {MAX_HOSTS} hosts, not {self.hosts}.")
+        delays_fit = all(0 <= delay < math.inf for delay in (self.rtt_s, self.jitter_s))
+        rate_fits = self.bits_per_s is None or self.bits_per_s > 0
+        if not (delays_fit and rate_fits and 0 <= self.loss <= 1):
+            raise P2PError("give delays of 0 or more, a bandwidth above 0, and a loss of 0 to 1.")
+
 
 class Network:
     """A context manager. Leaving it kills whatever still runs on its hosts.
@@ -60,14 +69,6 @@ class Network:
         loss: float = 0,
         seed: int = 0,
     ) -> None:
-        if not 1 <= hosts <= MAX_HOSTS:
-            raise P2PError(f"an emulated network has 1 to {MAX_HOSTS} hosts, not {hosts}.")
-        if (
-            min(rtt_s, jitter_s, loss) < 0
-            or loss > 1
-            or (bits_per_s is not None and bits_per_s <= 0)
-        ):
-            raise P2PError("give delays of 0 or more, a bandwidth above 0, and a loss of 0 to 1.")
         self._shape = Shape(hosts, rtt_s, bits_per_s, jitter_s, loss, seed)
 
     def __enter__(self) -> Self:
@@ -100,6 +101,11 @@ class Network:
         if not (process / "ns/user").samefile("/proc/self/ns/user"):
             prefix += [f"--user={process}/ns/user", "--preserve-credentials"]
         return [*prefix, "--"]
+
+    def reshape(self, **changes: Any) -> None:
+        """Change any of `rtt_s`, `bits_per_s`, `jitter_s` and `loss`. The others stay."""
+        self._shape = replace(self._shape, **changes)
+        self._order({"shape": asdict(self._shape)})
 
     def cut(self, host: int, other: int | None = None) -> None:
         """Drop every packet to and from `host`, or only those between it and `other`."""
@@ -152,8 +158,13 @@ class Forwarder:
                 if ready != 0:
                     self._take(self._devices.index(ready))
                 elif line := sys.stdin.readline().strip():
-                    pairs = json.loads(line)["cut"]
-                    self._cut = set() if pairs is None else self._cut | set(map(tuple, pairs))
+                    order = json.loads(line)
+                    if "shape" in order:
+                        self._shape = Shape(**order["shape"])
+                    elif order["cut"] is None:
+                        self._cut = set()
+                    else:
+                        self._cut |= set(map(tuple, order["cut"]))
                     print("{}", flush=True)
                 else:
                     return

@@ -12,7 +12,7 @@ from types import TracebackType
 from typing import Any, Generic, TypeVar, overload
 
 from p2p.errors import P2PError
-from p2p.link.mesh import Mesh
+from p2p.link.mesh import LinkStatus, Mesh
 from p2p.link.options import LinkError, LinkOptions
 from p2p.ring import messages
 from p2p.ring.messages import Abort, Finish, Message, ProtocolError
@@ -60,6 +60,10 @@ class Channel:
 
     def send(self, rank: int, message: Message) -> None:
         self._mesh.send(rank, *messages.encode(message))
+
+    def link_status(self, rank: int) -> LinkStatus:
+        """How the link to a neighbour is doing. It only reads counters, so call it freely."""
+        return self._mesh.status(rank)
 
     def tell_neighbours(self, message: Message) -> None:
         for rank in self._neighbours:

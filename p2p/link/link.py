@@ -37,6 +37,8 @@ class LinkStatus:
     sent_bytes: int
     received_bytes: int
     queued_bytes: int  # given to `send`, and not yet to iroh
+    window_bytes: int = 0  # the congestion window: QUIC sends this much a round trip at most
+    bytes_per_s: float | None = None  # what the path delivered when last it was the limit
 
 
 class Link:
@@ -55,7 +57,7 @@ class Link:
         self._on_frame, self._on_lost = on_frame, on_lost
         self._outgoing = stream.send()
         self._reader, self._writer = Reader(stream.recv()), Writer(self._outgoing)
-        self._received_bytes = 0
+        self._received_bytes = self._window_bytes = 0
         self._timed_frame, self._timed_from = 0, (0.0, 0)
         self._direct: bool | None = None
         self._rtts_s: deque[float] = deque(maxlen=RTT_SAMPLES)
@@ -79,7 +81,9 @@ class Link:
     def status(self) -> LinkStatus:
         sent = self._writer.written_bytes
         queued = self._writer.accepted_bytes - sent
-        return LinkStatus(bool(self._direct), self._rtt_s, sent, self._received_bytes, queued)
+        return LinkStatus(
+            bool(self._direct), self._rtt_s, sent, self._received_bytes, queued, self._window_bytes
+        )
 
     async def close(self, timeout_s: float) -> None:
         """iroh drops what is undelivered, so the peer hangs up, once it has read to the end."""
@@ -184,6 +188,7 @@ class Link:
             self._rtts_s.clear()
             if self._rank == self._options.next_rank:
                 self._spawn(self._open_window())
+        self._window_bytes = path.stats.cwnd
         self._rtts_s.append(path.rtt_ms / 1000)
         self._direct, self._rtt_s = path.is_ip, min(self._rtts_s)
         low, high = sorted((self._rtt_s, self._logged_rtt_s))
