@@ -17,7 +17,7 @@ from p2p.shards.config import Config, read_config
 from p2p.shards.files import disk_errors, write_whole
 from p2p.shards.headers import Tensor, encode_header
 from p2p.shards.manifest import MANIFEST, Manifest, find_manifest, read_record
-from p2p.shards.plan import Split, balance, check_split, layers_of, split_text
+from p2p.shards.plan import Split, check_split, default_split, layers_of, split_text
 from p2p.shards.store import Cache, Store, open_folder, open_store
 from p2p.shards.verify import check_listing, verify
 from p2p.shards.write import check_space, write_shard
@@ -37,7 +37,7 @@ class StageSource:
     index: int | None = None  # which shard of how many it says it is
     count: int | None = None
     num_layers: int  # of the whole model; of a renumbered shard, its own
-    split: Split | None  # of a whole model, the balanced one
+    split: Split | None  # of a whole model, the default one
     config: dict[str, Any] = field(repr=False)
     checkpoint_dtype: str
     revision: str | None = None  # the commit of the model that was cut, not of a shard's repo
@@ -86,7 +86,7 @@ def locate(
         )
     return described(
         kind="whole",
-        split=balance(layout, config, [1] * world_size),
+        split=default_split(layout, config, checkpoint.dtype, world_size),
         revision=store.revision,
         fingerprint=checkpoint.fingerprint,
         _prepare=partial(_prepare_whole, checkpoint, rank, cache),

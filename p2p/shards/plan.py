@@ -1,15 +1,21 @@
 """Where to cut. Pure functions of a layout and a config."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import accumulate
 
 from p2p.errors import P2PError
 from p2p.shards.config import Config
+from p2p.shards.headers import Tensor
 from p2p.shards.layout import Layout
 
 Split = tuple[int, ...]  # each stage's layer count
 
 _WITHOUT_KV = {"mamba", "linear_attention", "conv", "recurrent", "mlp", "moe", "M", "-", "E"}
+# The head runs for each generated token and for none of a prompt's. Neither load is the rule.
+_SAMPLED_SHARE = 0.5
+# For a stage's weights and one longest request's KV cache: a quarter of vLLM's smallest GPUs.
+_FITS_ANY_DEVICE = 1 << 30
 
 
 def layers_of(split: Split, stage: int) -> range:
@@ -74,10 +80,61 @@ def lacks_experts(layout: Layout, layers: range) -> bool:
 
 
 def balance(layout: Layout, config: Config, shares: Sequence[float]) -> Split:
-    """The split whose fullest stage, in bytes for its share, is least full.
+    """The split whose fullest stage, in bytes for its share, is least full."""
 
-    If it can be helped, no stage of a mixture of experts has dense layers alone.
-    """
+    def outside(stage: int) -> int:
+        return _size(layout.outside_layers(stage == 0, stage == len(shares) - 1))
+
+    return _even_out(layout, config, shares, outside)
+
+
+def default_split(layout: Layout, config: Config, dtype: str, stages: int) -> Split:
+    """The cut of a whole model: even in time where memory cannot matter, else even in bytes."""
+    by_bytes = balance(layout, config, [1] * stages)
+    each = range(config.num_layers)
+    # A hybrid model's stages each need a recurrent layer, so where its cut falls matters anyway.
+    if not all(kv_bytes_per_token(layout, config, dtype, range(n, n + 1)) for n in each):
+        return by_bytes
+    head = max((tensor.size for tensor in layout.last), default=0)
+    # The time of a matrix product goes by its weights, and the embeddings are only looked up.
+    by_time = _even_out(
+        layout, config, [1] * stages, lambda stage: _SAMPLED_SHARE * head * (stage == stages - 1)
+    )
+    context = config.number("max_position_embeddings", "n_positions", "seq_length") or 0
+
+    def need(stage: int) -> int:
+        layers = layers_of(by_time, stage)
+        per_token = kv_bytes_per_token(layout, config, dtype, layers) or 0
+        return _size(layout.of_stage(layers)) + context * per_token
+
+    return by_time if max(map(need, range(stages))) <= _FITS_ANY_DEVICE else by_bytes
+
+
+def _size(tensors: Sequence[Tensor]) -> int:
+    return sum(tensor.size for tensor in tensors)
+
+
+def _even_out(
+    layout: Layout, config: Config, shares: Sequence[float], outside: Callable[[int], float]
+) -> Split:
+    """`outside` is a stage's load besides its layers' bytes."""
+    below = [0, *accumulate(map(_size, layout.layers))]
+    extra = [outside(stage) for stage in range(len(shares))]
+    return least_peak(
+        config,
+        shares,
+        lambda stage, layers: extra[stage] + below[layers.stop] - below[layers.start],
+        partial(lacks_experts, layout),
+    )
+
+
+def least_peak(
+    config: Config,
+    shares: Sequence[float],
+    load: Callable[[int, range], float],
+    is_avoided: Callable[[range], bool],
+) -> Split:
+    """The split whose most loaded stage, for its share, has least, and that has fewest avoided."""
     count, stages = config.num_layers, len(shares)
     if stages > count:
         raise P2PError(f"cannot cut {count} layers into {stages} stages. Use at most {count}.")
@@ -87,28 +144,26 @@ def balance(layout: Layout, config: Config, shares: Sequence[float]) -> Split:
             f"cannot cut this model into {stages} stages: layers that share a KV cache must stay "
             f"together, which leaves at most {len(edges) - 1}."
         )
-    below = [0, *accumulate(sum(tensor.size for tensor in layer) for layer in layout.layers)]
 
     # For each edge, the best way for the stages so far to reach it. The sum of squares evens
     # out the stages that are not the fullest.
     best: dict[int, tuple[int, float, float, Split]] = {0: (0, 0.0, 0.0, ())}
     for stage, share in enumerate(shares):
         is_last = stage == stages - 1
-        extra = sum(tensor.size for tensor in layout.outside_layers(stage == 0, is_last))
         stops = [count] if is_last else edges[stage + 1 : len(edges) - stages + stage + 1]
         reached = {}
         for stop in stops:
-            sizes = {start: extra + below[stop] - below[start] for start in best if start < stop}
-            dense, peak, squares, start = min(
+            sizes = {start: load(stage, range(start, stop)) for start in best if start < stop}
+            avoided, peak, squares, start = min(
                 (
-                    best[start][0] + lacks_experts(layout, range(start, stop)),
+                    best[start][0] + is_avoided(range(start, stop)),
                     max(best[start][1], size / share),
                     best[start][2] + size * size / share,
                     start,
                 )
                 for start, size in sizes.items()
             )
-            reached[stop] = dense, peak, squares, (*best[start][3], stop - start)
+            reached[stop] = avoided, peak, squares, (*best[start][3], stop - start)
         best = reached
     return best[count][3]
 

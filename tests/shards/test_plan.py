@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from p2p.shards.config import parse_config
 from p2p.shards.headers import Tensor
 from p2p.shards.layout import Layout
-from p2p.shards.plan import balance, layers_of
+from p2p.shards.locate import locate
+from p2p.shards.plan import balance, default_split, layers_of
 from tests.shards.weights import save_model, tensors_for
 
 
@@ -105,3 +106,25 @@ def test_the_default_cut_gives_every_stage_of_a_mixture_a_layer_with_experts():
     names = ["0.mlp.weight", "1.mlp.experts.weight", "2.mlp.experts.weight", "3.mlp.experts.weight"]
     layout = Layout("", [[Tensor(name, "U8", (1,), "", 0, 1)] for name in names], [], [], [])
     assert balance(layout, parse_config({"n_layer": 4}, ""), [1, 3]) == (2, 2)
+
+
+def test_a_small_whole_model_gives_fewer_layers_to_the_stage_that_runs_the_head(smol, shard):
+    assert [locate(str(smol), 0, stages).split for stages in (2, 3)] == [(17, 13), (11, 11, 8)]
+    assert "cut 15,15" in shard(smol, "--num-shards", 2, "--dry-run")
+
+
+@pytest.mark.parametrize(
+    ("layer_bytes", "settings", "expected"),
+    [
+        (2**20, {}, (6, 2)),
+        (2**27, {}, (4, 4)),
+        (2**20, {"max_position_embeddings": 2**20}, (4, 4)),
+        (2**20, {"layer_types": ["mamba", "attention"] * 4}, (4, 4)),
+    ],
+    ids=["small", "large weights", "long context", "hybrid"],
+)
+def test_a_whole_model_is_cut_by_bytes_where_it_might_not_fit(layer_bytes, settings, expected):
+    layers = [[Tensor(str(n), "U8", (layer_bytes,), "", 0, layer_bytes)] for n in range(8)]
+    table = [Tensor("embed", "U8", (8, layer_bytes), "", 0, 8 * layer_bytes)]
+    config = parse_config({"n_layer": 8, "n_head": 1, "n_embd": 64, **settings}, "")
+    assert default_split(Layout("", layers, table, table, []), config, "float16", 2) == expected
