@@ -303,6 +303,57 @@ def _(s):
     return Call(ints(s.rows, dtype=int64), *sampled, s.logit_starts, grid=(s.count,))
 
 
+@case("greedy_argmax")
+def _(s):
+    return Call(s.model_logits.round().masked_fill(s.logits > 9, torch.nan))
+
+
+def drafter_inputs():
+    """Tokens and positions; the requests' starts and lengths."""
+    return (ints(48), ints(48, high=40, dtype=int64)), (ints(SLOTS + 1), ints(SLOTS, high=40))
+
+
+def rejections(s):
+    return ints(s.count) % s.num_logits
+
+
+@case("standalone_ar:_prepare_prefill_inputs_kernel")
+def _(s):
+    tokens, requests = drafter_inputs()
+    target = s.tokens, s.positions, ints(SLOTS, 1), s.slots
+    batch = s.starts, s.lengths, rejections(s), SLOTS, 37 if s.odd else CONTEXT
+    outputs = *tokens, ints(SLOTS, dtype=int64), *requests
+    return Call(*target, *outputs, *batch, grid=(s.count,), BLOCK_SIZE=8)
+
+
+@case("target_dependent_ar:_prepare_prefill_inputs_kernel")
+def _(s):
+    tokens, requests = drafter_inputs()
+    outputs = ints(SLOTS, dtype=int64), torch.tensor(2), *tokens, *requests
+    target = s.tokens, s.positions, s.slots, ints(SLOTS, 1, dtype=int64), ints(1 + s.odd, SLOTS)
+    batch = ints(s.count, high=2), rejections(s), s.starts, s.lengths, SLOTS
+    return Call(*outputs, *target, *batch, grid=(s.count,), BLOCK_SIZE=8)
+
+
+@case("target_dependent_ar:_prepare_decode_inputs_kernel")
+def _(s):
+    tokens, requests = drafter_inputs()
+    drafts = ints(SLOTS, DRAFTS, dtype=int64)[: s.count, 0], DRAFTS
+    outputs = *tokens, ints(SLOTS, dtype=int64), *requests
+    options = {"grid": (s.count + 1,), "BLOCK_SIZE": 8, "ADVANCE_DRAFT_POSITIONS": s.seed > 0}
+    return Call(*drafts, s.lengths, rejections(s), *outputs, 20, SLOTS, **options)
+
+
+@case("target_dependent_ar:_update_draft_inputs_kernel")
+def _(s):
+    tokens, (_, lengths) = drafter_inputs()
+    outputs = ints(SLOTS, DRAFTS, dtype=int64), DRAFTS, torch.randn(48, 12), 12, *tokens
+    drafted = ints(s.count, dtype=int64), torch.tensor(s.seed % DRAFTS), torch.randn(8, 12), 12, 12
+    rest = ints(SLOTS, dtype=int64), lengths, *drafted, torch.tensor(20, dtype=int32), DRAFTS
+    options = {"grid": (s.count,), "BLOCK_SIZE": 8, "ADVANCE_DRAFT_POSITIONS": s.seed > 0}
+    return Call(*outputs, *rest, **options)
+
+
 @case("_scatter_num_accepted_kernel")
 def _(s):
     return Call(s.with_gone, ints(s.count, high=3), ints(SLOTS), grid=(s.count,))

@@ -15,7 +15,14 @@ from p2p.engine.cpu.patching import originals
 from p2p.engine.cpu.runner.registry import REPLACEMENTS
 from tests.cpu.cases import CASES, VOCABULARY, Step
 
-NAMES = {name.partition(":")[2]: name for name in REPLACEMENTS}
+
+def short(name):
+    """Two drafters have a kernel of the same name, so theirs keep their package's."""
+    module, _, function = name.partition(":")
+    return f"{module.split('.')[-2]}:{function}" if module.endswith(".speculator") else function
+
+
+NAMES = {short(name): name for name in REPLACEMENTS}
 # The interpreter cannot run this kernel, so vLLM's torch version of it is the reference.
 REFERENCES = {"apply_top_k_top_p": apply_top_k_top_p_pytorch}
 

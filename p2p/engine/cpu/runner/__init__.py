@@ -1,7 +1,15 @@
 """Replacements for the model runner's Triton kernels, which a CPU could only interpret."""
 
 from p2p.engine.cpu.patching import swap
-from p2p.engine.cpu.runner import blocks, hybrid, inputs, logits, sampling, speculation  # noqa: F401
+from p2p.engine.cpu.runner import (  # noqa: F401
+    blocks,
+    drafting,
+    hybrid,
+    inputs,
+    logits,
+    sampling,
+    speculation,
+)
 from p2p.engine.cpu.runner.registry import REPLACEMENTS
 
 

@@ -25,6 +25,12 @@ def pick_tokens(logits: Tensor, divisors: Array, seeds: Array, positions: Array)
     return picked
 
 
+def pick_best(logits: Tensor) -> Array:
+    """Each row's first largest logit that is not NaN."""
+    zeros = np.zeros(len(logits))
+    return pick_tokens(logits, zeros, zeros, zeros)
+
+
 @replaces("sample.gumbel:gumbel_sample")
 def gumbel_sample(
     logits: Tensor,

@@ -8,7 +8,7 @@ from numpy import ndarray as Array
 from torch import Tensor
 
 from p2p.engine.cpu.runner.registry import on_arrays, replaces, replaces_kernel, spread
-from p2p.engine.cpu.runner.sampling import compute_token_logprobs, pick_tokens
+from p2p.engine.cpu.runner.sampling import compute_token_logprobs, pick_best, pick_tokens
 
 _LOW = np.uint64(0xFFFFFFFF)
 _UNIT = np.float32(4.6566127342e-10)  # just under 2**-31, so that no draw reaches 1
@@ -57,7 +57,7 @@ def rejection_sample(
     drafts = np.roll(inputs.numpy(), -1).astype(np.int64)
     drafts[starts[1:] - 1] = -1
 
-    is_accepted = pick_tokens(logits, np.zeros(len(logits)), seeds, positions) == drafts
+    is_accepted = pick_best(logits) == drafts
     if len(rows := np.flatnonzero(is_random & (drafts >= 0))):
         logprobs = compute_token_logprobs(logits[rows], torch.from_numpy(drafts[rows, None]))
         is_accepted[rows] = logprobs.numpy()[:, 0] > np.log(_uniform(seeds[rows], positions[rows]))
