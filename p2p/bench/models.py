@@ -13,7 +13,9 @@ import sys
 from pathlib import Path
 from huggingface_hub import snapshot_download
 
-files = dict(allow_patterns=["*.json", "*.txt", "*.jinja", "*.safetensors"], ignore_patterns="*/*")
+kinds = ["*.json", "*.txt", "*.jinja", "*.model", "*.py", "*.safetensors"]
+files = dict(allow_patterns=kinds, ignore_patterns="*/*")
+files |= dict(revision=sys.argv[2] or None, cache_dir=sys.argv[3] or None)
 try:
     folder = snapshot_download(sys.argv[1], local_files_only=True, **files)
     next(Path(folder).glob("*.safetensors"))
@@ -23,10 +25,10 @@ print(folder)
 """
 
 
-def fetch_model(name: str) -> Path:
+def fetch_model(name: str, revision: str | None = None, cache_dir: Path | None = None) -> Path:
     """The model's folder in the Hub cache; downloaded if it is not there yet."""
     done = subprocess.run(
-        [sys.executable, "-c", _DOWNLOAD, name],
+        [sys.executable, "-c", _DOWNLOAD, name, revision or "", str(cache_dir or "")],
         capture_output=True,
         text=True,
         env={**os.environ, "HF_HUB_DISABLE_PROGRESS_BARS": "1"},
