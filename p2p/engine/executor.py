@@ -4,7 +4,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from typing import Any, cast, get_args
+from typing import Any, NamedTuple, cast, get_args
 
 from vllm.config import VllmConfig
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
@@ -16,7 +16,9 @@ from p2p.engine.stage import Stage
 from p2p.errors import P2PError
 from p2p.link.channel import Channel
 from p2p.ring.messages import Call, Method, ProtocolError, Reply, Result
+from p2p.ring.meter import Meter
 from p2p.ring.pacing import Pacer
+from p2p.ring.stamps import Trip, Work
 
 
 class _OnTheRing(Future[ModelRunnerOutput]):
@@ -30,6 +32,17 @@ class _OnTheRing(Future[ModelRunnerOutput]):
         if not self.done():
             self.set_result(self._collect())
         return super().result()
+
+
+class _Sent(NamedTuple):
+    number: int
+    work: Work
+    host_s: float  # spent on scheduling it
+
+
+def _work(scheduled: SchedulerOutput) -> Work:
+    drafts = sum(map(len, scheduled.scheduled_spec_decode_tokens.values()))
+    return Work(scheduled.total_num_scheduled_tokens, len(scheduled.num_scheduled_tokens) + drafts)
 
 
 def _done(value: Any) -> Future[Any]:
@@ -47,10 +60,17 @@ class RingExecutor(Executor):
         self.pacer = pacer
         self._channel = channel
         self.stage = Stage(config, channel, shared_devices[0])
+        pacer.host_overlaps = self.stage.worker.asynchronous
+        pacer.token_budget = config.scheduler_config.max_num_batched_tokens
+        self.meter = Meter(channel.stages)
         self._take_turns = any(shared_devices)
         self._scheduled: SchedulerOutput | None = None
         self.most_in_flight = self.preemptions = self._steps_sent = 0
-        self._in_flight: deque[tuple[int, float]] = deque()  # each step's number and start
+        self._in_flight: deque[_Sent] = deque()
+        self.prompt_tokens_in_flight = 0
+        self._lap_started = time.perf_counter()
+        self._answered: tuple[Trip, float] | None = None  # whose outputs the engine is reading
+        self._unseen: list[tuple[Trip, float]] = []  # by the pacer
         self._kv_layers: list[dict[str, Any]] = []
         self._kv_room: dict[int, float] = {}  # by rank
         super().__init__(config)
@@ -138,28 +158,69 @@ class RingExecutor(Executor):
 
     def sample_tokens(self, grammar: GrammarOutput | None, non_block: bool = False) -> Future[Any]:
         scheduled, self._scheduled = self._scheduled, None
-        self._in_flight.append(self._launch(scheduled, grammar))
+        sent = self._launch(scheduled, grammar)
+        self._in_flight.append(sent)
+        self.prompt_tokens_in_flight += sent.work.tokens - sent.work.sampled
         self.most_in_flight = max(self.most_in_flight, len(self._in_flight))
         return _OnTheRing(self._collect)
 
-    def _launch(
-        self, scheduled: SchedulerOutput, grammar: GrammarOutput | None
-    ) -> tuple[int, float]:
+    def _launch(self, scheduled: SchedulerOutput, grammar: GrammarOutput | None) -> _Sent:
         self._channel.check()
-        started = time.perf_counter()
         self._steps_sent += 1
         self.preemptions += len(scheduled.preempted_req_ids or ())
-        self.stage.run(steps.to_step(self._steps_sent, scheduled, grammar), scheduled, started)
-        return self._steps_sent, started
+        step = steps.to_step(self._steps_sent, scheduled, grammar)
+        host_s = self._lap()
+        self.meter.host_s += host_s
+        self.stage.run(step, scheduled, self._lap_started)
+        self._lap()
+        return _Sent(self._steps_sent, _work(scheduled), host_s)
 
     def _collect(self) -> ModelRunnerOutput:
+        self.begin_turn()
+        # The next step has left by now, so no request waits while the pacer thinks.
+        for unseen in self._unseen:
+            self.pacer.observe(*unseen)
+        self._unseen.clear()
+        self.meter.host_s += self._lap()
+
         received = self._channel.receive(Result)
-        result = received.message
-        number, started = self._in_flight.popleft()
-        if result.number != number or len(result.times) != self._channel.stages:
-            raise ProtocolError(f"rank {received.sender} did not answer step {number} in turn.")
-        self.pacer.observe(received.at - started, result.times)
+        self._lap()
+        result, sent = received.message, self._in_flight.popleft()
+        if result.number != sent.number or len(result.times) != self._channel.stages:
+            raise ProtocolError(
+                f"rank {received.sender} did not answer step {sent.number} in turn."
+            )
+        self.prompt_tokens_in_flight -= sent.work.tokens - sent.work.sampled
+        trip = Trip(
+            sent.work, result.times, received.at, getattr(received, "size", 0), result.draft_s
+        )
+        self.meter.add(trip)
+        self._answered = trip, sent.host_s
         return steps.to_runner_output(result)
+
+    def begin_turn(self) -> None:
+        """The engine is done with the last result, and asks what to do next."""
+        if self._answered is not None:
+            (trip, scheduling_s), self._answered = self._answered, None
+            reading_s = self._lap()
+            if not self._in_flight:
+                # Nothing was running, so the engine's caller may have been away for any time.
+                reading_s = min(reading_s, 2 * scheduling_s)
+            self.meter.host_s += reading_s
+            self._unseen.append((trip, scheduling_s + reading_s))
+        elif not self._in_flight:
+            self._lap()
+        if not self._steps_sent:
+            self.pacer.expect(self._latency_s())
+
+    def _lap(self) -> float:
+        started, self._lap_started = self._lap_started, time.perf_counter()
+        return self._lap_started - started
+
+    def _latency_s(self) -> float:
+        """Once round the ring, if the links that rank 0 is not on are like the two that it is."""
+        stages = self._channel.stages
+        return stages * sum(self._channel.link_status(r).rtt_s for r in (1, stages - 1)) / 4
 
     def take_draft_token_ids(self) -> None:
         """Drafts come back with each result, and the scheduler takes them from there."""

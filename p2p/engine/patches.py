@@ -8,7 +8,7 @@ from vllm.v1.worker import gpu_worker
 from vllm.v1.worker.gpu import model_runner
 
 from p2p.engine.sampled import RingPPHandler
-from p2p.ring.pacing import Pacer, max_depth
+from p2p.ring.pacing import max_depth, max_prompt_tokens_in_flight
 
 
 class StageGroup:
@@ -41,20 +41,15 @@ def _max_in_flight_tokens(config: VllmConfig) -> int:
     """The most that RingScheduler puts in flight, for which sliding-window layers keep KV blocks.
 
     vLLM would count a full token budget for every step, and refuse to start such a model for want
-    of memory. But the nth step in flight leaves at a depth of n or more, and shrinks with it.
+    of memory. But prompts have a limit of their own, and any other request is in one step at most.
     """
-    stages = config.parallel_config.pipeline_parallel_size
-    scheduler, cache = config.scheduler_config, config.cache_config
+    scheduler = config.scheduler_config
     budget: int = scheduler.max_num_batched_tokens
+    most = max_depth(config.parallel_config.pipeline_parallel_size) * budget
     if not scheduler.enable_chunked_prefill:
-        return max_depth(stages) * budget
-    block = max(cache.block_size, cache.mamba_block_size or 0)
-    total = 0
-    for depth in range(1, max_depth(stages) + 1):
-        pacer = Pacer(stages, depth)
-        prefill = max(pacer.prefill_per_step(budget), block)
-        total += min(budget, pacer.decodes_per_step(scheduler.max_num_seqs) + prefill)
-    return total
+        return most
+    decodes: int = scheduler.max_num_seqs * (1 + getattr(config, "num_speculative_tokens", 0))
+    return min(most, max_prompt_tokens_in_flight(budget) + decodes)
 
 
 def make_worker_a_stage(stage: int, stages: int) -> None:

@@ -5,6 +5,7 @@ from tests.engine.fake_cuda import TOTAL, Device  # isort: skip
 import os
 import threading
 import time
+from types import SimpleNamespace
 
 import vllm.compilation.backends
 import vllm.model_executor.models.transformers  # noqa: F401  once, and not in every stage
@@ -41,6 +42,9 @@ class QueueChannel:
 
     def has_message(self):
         return not self._inboxes[self.rank].empty()
+
+    def link_status(self, rank):
+        return SimpleNamespace(rtt_s=0.0)
 
     def check(self):
         pass
