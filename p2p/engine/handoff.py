@@ -1,5 +1,6 @@
 """Where a step's activations enter and leave vLLM's model runner."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,8 +10,12 @@ from vllm.distributed.pp_transport import PPTransport
 from vllm.sequence import IntermediateTensors
 from vllm.utils.torch_utils import PIN_MEMORY
 
-from p2p.engine import arrays
+from p2p.engine import arrays, int8
 from p2p.ring.messages import Array, ProtocolError
+from p2p.shards.architectures import ADDS_RESIDUAL
+
+_HIDDEN, _RESIDUAL = "hidden_states", "residual"
+_SUM = "hidden_states+residual"
 
 
 @dataclass
@@ -18,6 +23,7 @@ class HostCopy:
     """A stage's output, on its way from the device."""
 
     tensors: dict[str, torch.Tensor]
+    packed: dict[str, tuple[int, ...]]  # those in int8, with the shapes that they stand for
     checksum: torch.Tensor
     copied: Any
 
@@ -26,7 +32,8 @@ class HostCopy:
             self.copied.synchronize()
         if not self.checksum.isfinite():
             raise FloatingPointError("NaN or infinity in the activations")
-        return {name: arrays.from_tensor(tensor) for name, tensor in self.tensors.items()}
+        sent = {name: arrays.from_tensor(tensor) for name, tensor in self.tensors.items()}
+        return sent | {n: Array(int8.WIRE_DTYPE, s, sent[n].data) for n, s in self.packed.items()}
 
 
 class RingTransport(PPTransport):
@@ -41,17 +48,36 @@ class RingTransport(PPTransport):
         self.warming_up = False
         self.int8 = False  # set on rank 0; a later stage passes on what kind it was sent
         self._asynchronous = asynchronous
+        self._adds_residual = False
+
+    def attach(self, runner: Any) -> None:
+        """Learn the runner's input buffers and its kind of model, once that is loaded."""
+        self.inputs = runner.intermediate_tensors
+        model = type(runner.get_model())
+        self._adds_residual = (
+            model.__module__.startswith("vllm.model_executor.models.")
+            and model.__name__ in ADDS_RESIDUAL
+        )
 
     def put(self, activations: dict[str, Array], num_tokens: int) -> None:
         """Copy straight into the runner's input buffers, which CUDA graphs have captured."""
         assert self.inputs is not None
         buffers = {name: buffer[:num_tokens] for name, buffer in self.inputs.tensors.items()}
-        needed = {name: (arrays.dtype_name(b.dtype), tuple(b.shape)) for name, b in buffers.items()}
+        if _SUM in activations and {_HIDDEN, _RESIDUAL} <= buffers.keys():
+            buffers.pop(_HIDDEN).zero_()
+            buffers[_SUM] = buffers.pop(_RESIDUAL)
+        self.int8 = any(array.dtype == int8.WIRE_DTYPE for array in activations.values())
+        needed = {name: (self._wire_dtype(b), tuple(b.shape)) for name, b in buffers.items()}
         given = {name: (array.dtype, array.shape) for name, array in activations.items()}
         if given != needed:
             raise ProtocolError(f"the stage before sent activations {given}; expected {needed}.")
         for name, buffer in buffers.items():
-            buffer.copy_(_staged(activations[name], buffer), non_blocking=True)
+            if self._packs(buffer):
+                packed = _staged(activations[name], int8.packed_shape(buffer), torch.uint8)
+                int8.unpack(packed.to(buffer.device, non_blocking=True), buffer)
+            else:
+                staged = _staged(activations[name], buffer.shape, buffer.dtype)
+                buffer.copy_(staged, non_blocking=True)
 
     def recv(self, pp_group: Any) -> IntermediateTensors:
         assert self.inputs is not None
@@ -67,27 +93,49 @@ class RingTransport(PPTransport):
             return  # its steps are the largest, and torch never gives pinned memory back
         # The next step reuses these buffers. On a GPU the copies queue ahead of it on the stream.
         checksum = torch.stack([t.sum(dtype=torch.float32) for t in tensors.values()]).sum()
-        on_host = {name: _to_host(tensor) for name, tensor in tensors.items()}
-        self.output = HostCopy(on_host, _to_host(checksum), None)
+        leaving, packed = {}, {}
+        for name, (tensor, *plus) in self._terms(tensors).items():
+            if self._packs(tensor):
+                leaving[name], packed[name] = int8.pack(tensor, *plus), tuple(tensor.shape)
+            else:
+                leaving[name] = sum(plus, tensor)
+        on_host = {name: _to_host(tensor) for name, tensor in leaving.items()}
+        self.output = HostCopy(on_host, packed, _to_host(checksum), None)
         if self._asynchronous:
             self.output.copied = torch.Event(blocking=True)
             self.output.copied.record()
 
+    def _terms(self, tensors: dict[str, torch.Tensor]) -> dict[str, list[torch.Tensor]]:
+        """For each array to send, the tensors that add up to it."""
+        terms = {name: [tensor] for name, tensor in tensors.items()}
+        # Some of vLLM's norms add in float32 and use the sum unrounded, so a 16-bit one is inexact.
+        if self._adds_residual and (
+            self._packs(tensors[_HIDDEN]) or tensors[_HIDDEN].dtype == torch.float32
+        ):
+            terms[_SUM] = terms.pop(_HIDDEN) + terms.pop(_RESIDUAL)
+        return terms
 
-def _host_buffer(like: torch.Tensor) -> torch.Tensor:
+    def _packs(self, tensor: torch.Tensor) -> bool:
+        return self.int8 and int8.is_worth_packing(tensor)
+
+    def _wire_dtype(self, tensor: torch.Tensor) -> str:
+        return int8.WIRE_DTYPE if self._packs(tensor) else arrays.dtype_name(tensor.dtype)
+
+
+def _host_buffer(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
     """Only a copy to or from pinned memory leaves this thread free to launch more work."""
-    return torch.empty(like.shape, dtype=like.dtype, device="cpu", pin_memory=PIN_MEMORY)
+    return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=PIN_MEMORY)
 
 
 def _to_host(tensor: torch.Tensor) -> torch.Tensor:
-    return _host_buffer(tensor).copy_(tensor, non_blocking=True)
+    return _host_buffer(tensor.shape, tensor.dtype).copy_(tensor, non_blocking=True)
 
 
-def _staged(array: Array, like: torch.Tensor) -> torch.Tensor:
-    if array.data.nbytes != like.nbytes:
+def _staged(array: Array, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    if array.data.nbytes != (size := math.prod(shape) * dtype.itemsize):
         raise ProtocolError(
-            f"the stage before sent {array.data.nbytes} bytes of activations, not {like.nbytes}."
+            f"the stage before sent {array.data.nbytes} bytes of activations, not {size}."
         )
-    host = _host_buffer(like)
+    host = _host_buffer(shape, dtype)
     host.view(-1).view(torch.uint8).numpy()[:] = np.frombuffer(array.data, np.uint8)
     return host
