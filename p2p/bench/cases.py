@@ -1,12 +1,21 @@
 """What is measured: a system, the link between its stages, and a workload."""
 
 from dataclasses import dataclass, field
+from typing import Literal
 
 import msgspec
 
-from p2p.bench.driver import Emulation, Kind
 from p2p.bench.runs import Run, Workload
 from p2p.settings import Settings
+
+Kind = Literal["ring", "stock", "transformers"]
+
+
+class Emulation(msgspec.Struct, frozen=True):
+    """GPU stages: a stand-in takes the model's place."""
+
+    step_s: float
+    width: int = 5120
 
 
 class Link(msgspec.Struct, frozen=True):
@@ -67,3 +76,4 @@ class Measured:
     runs: list[Run] = field(default_factory=list)
     cut: tuple[int, ...] = ()
     error: str | None = None
+    estimate: float | None = None  # the tokens per second that `p2p estimate` predicts

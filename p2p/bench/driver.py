@@ -7,11 +7,12 @@ is answered on standard output.
 import os
 import sys
 from collections.abc import Callable
-from typing import Any, BinaryIO, Literal
+from typing import Any, BinaryIO
 
 import msgspec
 
 from p2p import logs
+from p2p.bench.cases import Emulation, Kind
 from p2p.bench.measure import cut_in_use, measure
 from p2p.bench.runs import Run, Workload
 from p2p.engine import environment
@@ -19,15 +20,6 @@ from p2p.errors import P2PError
 from p2p.pipeline import process, rank
 from p2p.pipeline.devices import Share
 from p2p.settings import Settings
-
-Kind = Literal["ring", "stock", "transformers"]
-
-
-class Emulation(msgspec.Struct, frozen=True):
-    """GPU stages: a stand-in takes the model's place."""
-
-    step_s: float
-    width: int = 5120
 
 
 class Assignment(msgspec.Struct):

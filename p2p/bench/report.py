@@ -12,6 +12,7 @@ from typing import Any
 
 import msgspec
 
+from p2p.bench.bound import bound
 from p2p.bench.cases import Measured
 from p2p.bench.runs import Run, Spread
 from p2p.errors import P2PError
@@ -80,6 +81,7 @@ def cases_table(results: Sequence[Measured]) -> str:
         [
             *("System", "Cut", "Link", "Requests", "Tokens/s (range)", "First token, ms"),
             *("Token, ms", "p99", "Tokens a trip", "Bytes a token", "Busy, %", "Peak MB"),
+            *("Bound", "Estimate"),
         ]
     ]
     for result in results:
@@ -87,7 +89,8 @@ def cases_table(results: Sequence[Measured]) -> str:
         row = [case.name, ",".join(map(str, result.cut)), str(case.link or "")]
         row.append(f"{case.workload.requests:,} {case.workload.prompts}")
         if rate := found.get("tokens_per_s"):
-            row.append(f"{number(rate.median)} ({number(rate.least)} to {number(rate.most)})")
+            spread = f" ({number(rate.least)} to {number(rate.most)})"
+            row.append(number(rate.median) + spread * (len(result.runs) > 1))
         else:
             row.append("failed" if result.error else "not run")
         for name in list(_FIGURES)[1:]:
@@ -95,9 +98,17 @@ def cases_table(results: Sequence[Measured]) -> str:
             row.append(number(found[name].median * scale) if name in found else "")
         row.append(" ".join(f"{share * 100:.0f}" for share in busy_shares(result.runs)))
         row.append(" ".join(f"{peak / 1e6:,.0f}" for peak in peak_bytes(result.runs)))
+        row += [number(rate) if rate else "" for rate in (_bound(result), result.estimate)]
         rows.append(row)
+    filled = [column for column in zip(*rows, strict=True) if any(column[1:])]
     failures = [f"\n\n{result.case}: {result.error}" for result in results if result.error]
-    return _table(rows) + "".join(failures)
+    return _table(list(zip(*filled, strict=True))) + "".join(failures)
+
+
+def _bound(result: Measured) -> float | None:
+    if not (result.case.system.emulation and result.runs):
+        return None
+    return bound(result.case, result.runs[0].prompt_tokens)[0]
 
 
 def outcomes_table(outcomes: Sequence[Outcome]) -> str:
@@ -119,9 +130,9 @@ def outcome_row(outcome: Outcome) -> list[str]:
     return [outcome.case, goal, measured, "yes" if outcome.met else "no", outcome.note]
 
 
-def _table(rows: list[list[str]]) -> str:
+def _table(cells: Sequence[Sequence[str]]) -> str:
     """Markdown that lines up in a terminal too."""
-    rows = [[" ".join(cell.replace("|", "/").split()) for cell in row] for row in rows]
+    rows = [[" ".join(cell.replace("|", "/").split()) for cell in row] for row in cells]
     widths = [max(3, *map(len, column)) for column in zip(*rows, strict=True)]
     rows.insert(1, ["-" * width for width in widths])
     return "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows)
@@ -206,5 +217,7 @@ def _case_record(result: Measured) -> dict[str, Any]:
         "figures": figures(result.runs),
         "busy_shares": busy_shares(result.runs),
         "peak_bytes": peak_bytes(result.runs),
+        "bound_tokens_per_s": _bound(result),
+        "estimated_tokens_per_s": result.estimate,
         "runs": result.runs,
     }

@@ -5,8 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from p2p.bench.cases import Case, Link, System
-from p2p.bench.driver import Emulation
+from p2p.bench.cases import Case, Emulation, Link, System
 from p2p.bench.models import fetch_model
 from p2p.bench.runs import Workload
 from p2p.errors import P2PError
@@ -16,6 +15,7 @@ from p2p.settings import Settings
 BASELINES = ("alone", "lockstep", "plain", "stock", "transformers")
 # Several engines run at once, and each would in time write to all of a default-sized cache.
 _KV_CACHE_BYTES = 1 << 30
+_EMULATED_STEP_TOKENS = 8192  # what vLLM gives most GPUs
 _PLAIN = {"speculate": None, "draft_model": None, "draft_tokens": None, "activations": "exact"}
 
 
@@ -43,7 +43,15 @@ def on_this_machine(settings: Settings, requests: int) -> Settings:
 def ring(
     settings: Settings, stages: int = 2, cores: int = 1, emulation: Emulation | None = None
 ) -> System:
-    rank.find_source(settings.model_copy(update={"world_size": stages}), 0)
+    source = rank.find_source(settings.model_copy(update={"world_size": stages}), 0)
+    if source.kind != "whole":
+        raise P2PError(
+            f"{settings.model} is in shards. Give the whole model, and --layers to cut it."
+        )
+    if settings.layers and sum(settings.layers) != source.num_layers:
+        raise P2PError(f"--layers must add up to the model's {source.num_layers} layers.")
+    if emulation and "max_num_batched_tokens" not in settings.engine_options:
+        settings = settings.model_copy(update={"max_num_batched_tokens": _EMULATED_STEP_TOKENS})
     return System(ring_name(settings, stages), settings, stages, "ring", cores, emulation)
 
 

@@ -11,16 +11,16 @@ from pathlib import Path
 from typing import Any
 
 from p2p import logs
-from p2p.bench import systems
-from p2p.bench.cases import Link, Measured, System
-from p2p.bench.driver import Emulation
+from p2p.bench import systems, targets
+from p2p.bench.cases import Emulation, Link, Measured, System
 from p2p.bench.lab import Lab, interleave
 from p2p.bench.measure import cut_in_use, measure
 from p2p.bench.report import Report
+from p2p.bench.rows import measure_rows
 from p2p.bench.runs import MOST_REQUESTS, Prompts, Workload
 from p2p.cli import flags, generate
 from p2p.errors import P2PError
-from p2p.settings import Settings
+from p2p.settings import Settings, variable
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +51,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--cores", metavar="N", type=_one(1, 1024, int), help="for each stage (default: 1)")
     emulate = "replace the model by a stand-in that takes this long a step and is 5,120 wide"
     add("--emulate-gpus", metavar="MS", type=_one(1, 1000), help=emulate)
-    add("--targets", metavar="NAME", nargs="*", help="measure the project's targets, or these")
+    add(
+        "--targets",
+        metavar="NAME",
+        nargs="*",
+        help=f"measure the project's targets, or some of: {' '.join(targets.NAMES)}",
+    )
     add("--ring", action="store_true", help="be rank 0 of a real ring, with nothing emulated")
     timeout = "for a system to start, or to finish a run (default: 900)"
     add("--timeout", metavar="SECONDS", type=_one(1, 86400), default=900, help=timeout)
@@ -98,6 +103,8 @@ def _emulated(args: argparse.Namespace, settings: Settings, report: Report) -> C
     if stages * cores > available and not emulation:
         log.warning("%d stages must share %d cores, which slows them", stages, available)
     is_plain = systems.ring_name(settings, stages) == systems.ring_name(Settings(), stages)
+    if emulation and not is_plain:
+        raise P2PError("emulated GPUs run no model, so they cannot speculate or send int8.")
     apply = ["lockstep"] if emulation else list(systems.BASELINES)
     baselines = _baselines(args, [name for name in apply if name != "plain" or not is_plain])
     shapes = (args.rtt or [0, 100], args.bandwidth or [100], args.jitter or [0], args.loss or [0])
@@ -111,7 +118,7 @@ def _emulated(args: argparse.Namespace, settings: Settings, report: Report) -> C
     report.results = list(map(Measured, systems.compare(ring, baselines, links, workloads)))
 
     def work() -> None:
-        with Lab(args.rounds, args.timeout, report.folder / "processes.log") as lab:
+        with _lab(args, report) as lab:
             lab.measure(report.results)
 
     return work
@@ -142,7 +149,24 @@ def _real_ring(args: argparse.Namespace, settings: Settings, report: Report) -> 
 
 
 def _targets(args: argparse.Namespace, settings: Settings, report: Report) -> Callable[[], None]:
-    raise P2PError("--targets is not built yet.")
+    why = "--targets sets its own cases"
+    _refuse(args, (*_EMULATION_FLAGS, *_LOAD_FLAGS, "ring"), why)
+    for name in ("model", "stages", "speculate", "draft_model", "activations", "steps_in_flight"):
+        if getattr(settings, name) != Settings.model_fields[name].default:
+            raise P2PError(f"{why}. Leave out --{name.replace('_', '-')} ({variable(name)}).")
+    names = [name for given in args.targets for name in given.split(",")] or targets.NAMES
+    targets.check_names(names)
+    groups = targets.Targets(settings, args.rounds, args.timeout).groups(names)
+
+    def work() -> None:
+        with _lab(args, report) as lab:
+            measure_rows(groups, lab, report)
+
+    return work
+
+
+def _lab(args: argparse.Namespace, report: Report) -> Lab:
+    return Lab(args.rounds, args.timeout, report.folder / "processes.log")
 
 
 def _workloads(args: argparse.Namespace) -> list[Workload]:

@@ -10,8 +10,11 @@ from vllm.v1.executor.multiproc_executor import MultiprocExecutor
 
 from p2p.engine.generator import Generator
 
-# With vLLM's 4,096, a few hundred short prompts go in one step and the stages take turns.
-_MICROBATCH_MIN_TOKENS = 256
+_DEFAULTS = {
+    "language_model_only": True,
+    # Its steps do not overlap their round trips, so over a slow link the fewest steps are fastest.
+    "pp_microbatch_min_tokens": 0,
+}
 
 
 def configure(
@@ -25,11 +28,7 @@ def configure(
         node_rank=node,
         master_addr=head,
         distributed_executor_backend="mp",
-        **{
-            "language_model_only": True,
-            "pp_microbatch_min_tokens": _MICROBATCH_MIN_TOKENS,
-            **options,
-        },
+        **{**_DEFAULTS, **options},
     )
     return args.create_engine_config(UsageContext.LLM_CLASS, headless=node > 0)
 
