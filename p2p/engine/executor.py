@@ -191,9 +191,7 @@ class RingExecutor(Executor):
                 f"rank {received.sender} did not answer step {sent.number} in turn."
             )
         self.prompt_tokens_in_flight -= sent.work.tokens - sent.work.sampled
-        trip = Trip(
-            sent.work, result.times, received.at, getattr(received, "size", 0), result.draft_s
-        )
+        trip = Trip(sent.work, result.times, received.at, received.size, result.draft_s)
         self.meter.add(trip)
         self._answered = trip, sent.host_s
         return steps.to_runner_output(result)

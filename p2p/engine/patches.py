@@ -60,6 +60,7 @@ def make_worker_a_stage(stage: int, stages: int) -> None:
 
     def init_groups(tensor_parallel: int, _pipeline_parallel: int, *args: Any) -> None:
         parallel_state.ensure_model_parallel_initialized(tensor_parallel, 1, *args)
+        parallel_state._PP_SINGLE_STAGE = parallel_state._PP  # a drafter runs whole on one stage
         parallel_state._PP = StageGroup(parallel_state._PP, stage, stages)
 
     gpu_worker.init_distributed_environment = init_world

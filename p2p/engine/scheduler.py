@@ -8,7 +8,8 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.request import Request
 
-from p2p.ring.pacing import Load, max_prompt_tokens_in_flight
+from p2p.ring.forecast import Load
+from p2p.ring.pacing import max_prompt_tokens_in_flight
 
 if TYPE_CHECKING:
     from p2p.engine.executor import RingExecutor
@@ -83,7 +84,6 @@ class RingScheduler(Scheduler):
     def _load(self) -> tuple[Load, bool]:
         """What there is to do, and whether any of it is a prompt that could be sent now."""
         begun = [r for r in self.running if r.is_prefill_chunk]
-        # What has left counts too, so that a prompt's last pieces are planned like its first.
         sent = max(self.ring.prompt_tokens_in_flight, sum(r.num_computed_tokens for r in begun))
         unsent = sum(r.num_tokens - r.num_computed_tokens for r in begun)
 
@@ -95,5 +95,7 @@ class RingScheduler(Scheduler):
             if room < 0 or unsent > _LOOKAHEAD * self._most_prompt_tokens:
                 break
             unsent += request.num_tokens
-        load = Load(running - len(begun), round(self._tokens_each, 1), unsent and unsent + sent)
+        load = Load(
+            running - len(begun), round(self._tokens_each, 1), unsent, sent if unsent else 0
+        )
         return load, bool(begun or (waiting and places))

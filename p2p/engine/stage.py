@@ -73,8 +73,7 @@ class Stage:
                 case Step() as step:
                     with failures.explained(channel.rank, "running a step"):
                         scheduled = steps.to_scheduler_output(step)
-                        size = sum(array.data.nbytes for array in step.activations.values())
-                        self.run(step, scheduled, received.at, getattr(received, "size", size))
+                        self.run(step, scheduled, received.at, received.size)
                 case Call(method, args):
                     with failures.explained(channel.rank, "starting"):
                         answer = self.worker.call(method, values.unpack(args))

@@ -6,15 +6,12 @@ from typing import NamedTuple
 import numpy as np
 
 from p2p.ring.costs import Links, StepCost
+from p2p.ring.forecast import MIN_CHUNK_TOKENS, Load, Ring
 from p2p.ring.stamps import Trip
 
-MIN_CHUNK_TOKENS = 32
 # Prompts may double the time between a running request's tokens, or add this much if that is more.
 MAX_STALL_S = 0.25
 
-# How sharp the corner is between waiting for the trip and waiting for the slowest server. Times
-# vary, so close to the corner a ring waits for both.
-_SHARPNESS = 16
 # Plans this close are as good as each other.
 _TOLERANCE = 0.01
 # A fit takes a millisecond or two. At first every step is worth that.
@@ -22,7 +19,6 @@ _EAGER_STEPS = 12
 _REFIT_S = 0.3
 _SPARE = 1 / 16  # of a step
 _DRAFT_SMOOTHING = 0.1
-_PIECES = np.unique(np.geomspace(1, 4096, 64).round())
 
 
 def max_depth(stages: int) -> int:
@@ -33,14 +29,6 @@ def max_depth(stages: int) -> int:
 def max_prompt_tokens_in_flight(budget: int) -> int:
     """Sliding-window layers keep KV blocks for this many, on top of their window."""
     return max(budget, 4096)
-
-
-class Load(NamedTuple):
-    """What there is to do."""
-
-    decoding: int  # requests past their prompt, in flight or not
-    tokens_each: float = 1  # that one of those takes on a trip: more with drafts
-    prompt_tokens: int = 0  # of the prompts that are on their way or could start now
 
 
 class Pace(NamedTuple):
@@ -62,35 +50,6 @@ class Pace(NamedTuple):
     def takes(self, ready: int) -> int:
         """How many of the ready requests go."""
         return ready if ready <= self.decodes + self.spare else self.decodes
-
-
-class Ring(NamedTuple):
-    """A model of the ring: servers that each work on one step at a time, and time in between."""
-
-    costs: np.ndarray  # for each server: fixed, per token, per sampled token
-    latency_s: float
-
-    def drafting(self, seconds: float) -> "Ring":
-        """With a drafter that adds so long to each step of the last stage."""
-        costs = self.costs.copy()
-        costs[-1, 0] += seconds
-        return Ring(costs, self.latency_s)
-
-    def serving_s(self, tokens: np.ndarray, sampled: np.ndarray) -> np.ndarray:
-        """By server, then by step."""
-        return self.costs[:, :1] + self.costs[:, 1:2] * tokens + self.costs[:, 2:] * sampled
-
-    def trip_s(self, tokens: np.ndarray, sampled: np.ndarray) -> np.ndarray:
-        return self.latency_s + self.serving_s(tokens, sampled).sum(axis=0)
-
-    def round_s(self, depths: np.ndarray, load: Load, chunks: np.ndarray | float = 0) -> np.ndarray:
-        """At each depth, the time in which every step in flight goes round once."""
-        largest = np.ceil(load.decoding / depths) * load.tokens_each
-        mean = load.decoding * load.tokens_each / depths
-        mean_chunks = np.minimum(chunks, load.prompt_tokens / depths)
-        trip_s = self.trip_s(largest + chunks, largest)
-        busiest_s = depths * self.serving_s(mean + mean_chunks, mean).max(axis=0)
-        return (trip_s**_SHARPNESS + busiest_s**_SHARPNESS) ** (1 / _SHARPNESS)
 
 
 class Pacer:
@@ -140,8 +99,8 @@ class Pacer:
     def _fit(self) -> None:
         host, *stages = (cost.fit() for cost in (self._host, *self._stages))
         links = [(0, token_s, 0) for token_s in self._links.token_s]
-        first = [host, stages[0]] if self.host_overlaps else [host + stages[0]]
-        self.ring = Ring(np.array([*links, *first, *stages[1:]]), self._links.latency_s)
+        first = [stages[0], host] if self.host_overlaps else [stages[0] + host]
+        self.ring = Ring(np.array([*first, *links, *stages[1:]]), self._links.latency_s)
         self._planned: tuple[tuple[Load, int | None], Pace] | None = None
 
     def round_s(self, requests: int, tokens_each: float, draft_s: float = 0.0) -> float:
@@ -158,70 +117,49 @@ class Pacer:
         if self.fixed_depth == 1:
             return Pace(1, 1, load.decoding, 0, self.token_budget)
         ring = self.ring.drafting(self._draft_s)
-        depths = self._depths(load)
-        chunks = np.zeros(len(depths))
-        if load.prompt_tokens:
-            chunks = np.minimum(self._chunk(load.prompt_tokens), self._harmless(depths, load))
-        if chunks.any():
-            depths, chunks = depths[chunks > 0], chunks[chunks > 0]
+        depths, chunks = self._choices(ring, load)
         tokens = load.decoding + np.minimum(depths * chunks, load.prompt_tokens)
         rates = tokens / ring.round_s(depths, load, chunks)
 
         # Changing the depth regroups the requests, and some of them wait for that.
-        good = np.flatnonzero(rates >= (1 - _TOLERANCE) * rates.max())
-        best = good[np.argmin(np.abs(depths[good] - self._depth))]
-        if depths[best] != self._depth:
-            best = np.flatnonzero(rates >= (1 - _TOLERANCE / 3) * rates.max())[0]
-        depth = self._depth = int(depths[best])
-        decodes = math.ceil(load.decoding / depth)
+        kept = (depths == self._depth) & (rates >= (1 - _TOLERANCE) * rates.max())
+        best = np.argmax(kept if kept.any() else rates >= (1 - _TOLERANCE / 3) * rates.max())
+        depth, chunk = int(depths[best]), int(chunks[best])
+        self._depth = depth
 
-        sampled = np.array([decodes * load.tokens_each])
-        serving_s = ring.serving_s(sampled + chunks[best], sampled)
-        room = int((ring.latency_s + serving_s.sum()) / serving_s.max())
-        room = self.fixed_depth or min(max(room, depth), max_depth(self.stages))
-        spare = int(_SPARE * (decodes + chunks[best] / load.tokens_each))
-        return Pace(depth, room, decodes, spare, max(int(chunks[best]), MIN_CHUNK_TOKENS))
+        decodes = math.ceil(load.decoding / depth)
+        sampled = decodes * load.tokens_each
+        room = min(max(ring.holds(sampled + chunk, sampled), depth), self._most_steps)
+        spare = int(_SPARE * (decodes + chunk / load.tokens_each))
+        return Pace(depth, room, decodes, spare, max(chunk, MIN_CHUNK_TOKENS))
+
+    @property
+    def _most_steps(self) -> int:
+        return self.fixed_depth or max_depth(self.stages)
 
     def _depths(self, load: Load) -> np.ndarray:
         """Those worth trying: every step must fit the budget, and have something in it."""
         if self.fixed_depth:
             return np.array([self.fixed_depth])
         most = load.decoding + math.ceil(load.prompt_tokens / MIN_CHUNK_TOKENS)
-        most = min(max(most, 1), max_depth(self.stages))
+        most = min(max(most, 1), self._most_steps)
         least = math.ceil(load.decoding * load.tokens_each / self.token_budget)
         return np.arange(min(max(least, 1), most), most + 1)
 
-    def _chunk(self, prompt_tokens: int) -> float:
-        """The piece that gets these tokens through soonest.
-
-        Small pieces pay the fixed cost often. A large one leaves the later servers idle at the
-        start, and the earlier ones at the end.
-        """
-        sizes = np.clip(np.ceil(prompt_tokens / _PIECES), MIN_CHUNK_TOKENS, None)
-        sizes = np.minimum(sizes, min(self.token_budget, prompt_tokens))
-        serving_s = self.ring.serving_s(sizes, np.zeros(1))
-        trip_s = self.ring.latency_s + serving_s.sum(axis=0)
-        at_once = np.minimum(
-            self.fixed_depth or max_depth(self.stages),
-            max_prompt_tokens_in_flight(self.token_budget) // sizes,
-        )
-        apart_s = np.maximum(serving_s.max(axis=0), trip_s / at_once)
-        total_s = trip_s + (np.ceil(prompt_tokens / sizes) - 1) * apart_s
-        return float(sizes[total_s <= (1 + _TOLERANCE / 3) * total_s.min()].min())
-
-    def _harmless(self, depths: np.ndarray, load: Load) -> np.ndarray:
-        """At each depth, the largest chunk that running requests can bear in every step."""
+    def _choices(self, ring: Ring, load: Load) -> tuple[np.ndarray, np.ndarray]:
+        """Depths, and at each the prompt tokens for a step."""
+        depths = self._depths(load)
+        if not load.unsent:
+            return depths, np.zeros(len(depths))
+        budget = self.token_budget
+        most_tokens = max_prompt_tokens_in_flight(budget)
+        quickest = ring.quickest_chunk(load, self._most_steps, most_tokens, budget)
         if not load.decoding:
-            return np.full(len(depths), np.inf)
-        ring = self.ring
-        alone = load._replace(prompt_tokens=0)
-        alone_s = ring.round_s(self._depths(alone), alone).min()
-        allowed_s = alone_s + max(alone_s, MAX_STALL_S)
-        sampled = np.ceil(load.decoding / depths) * load.tokens_each
-        serving_s = ring.serving_s(sampled, sampled)
-        token_s = ring.costs[:, 1:2] + 1e-12
-        on_the_trip = (allowed_s - ring.latency_s - serving_s.sum(axis=0)) / token_s.sum()
-        in_queues = ((allowed_s / depths - serving_s) / token_s).min(axis=0)
-        chunks = np.minimum(on_the_trip, in_queues)
-        # A depth that leaves no room for the smallest chunk is of no use to prompts.
-        return np.where(chunks >= MIN_CHUNK_TOKENS, chunks, 0)
+            return depths, np.full(len(depths), quickest)
+
+        alone = Load(load.decoding, load.tokens_each)
+        usual_s = ring.round_s(self._depths(alone), alone).min()
+        bearable = ring.largest_chunks(depths, load, usual_s + max(usual_s, MAX_STALL_S))
+        if not (fits := bearable >= MIN_CHUNK_TOKENS).any():
+            fits = bearable == bearable.max()
+        return depths[fits], np.minimum(bearable[fits].clip(MIN_CHUNK_TOKENS), quickest)

@@ -38,7 +38,7 @@ class QueueChannel:
         sender, frame = self._inboxes[self.rank].get()
         message = messages.decode(frame, sender, self.rank, self.stages)
         assert isinstance(message, kinds), message
-        return Received(sender, message, time.perf_counter())
+        return Received(sender, message, time.perf_counter(), len(frame))
 
     def has_message(self):
         return not self._inboxes[self.rank].empty()

@@ -7,7 +7,8 @@ import random
 from collections import deque
 from dataclasses import dataclass, field
 
-from p2p.ring.pacing import Load, Pacer, max_prompt_tokens_in_flight
+from p2p.ring.forecast import Load
+from p2p.ring.pacing import Pacer, max_prompt_tokens_in_flight
 from p2p.ring.stamps import StageTime, Trip, Work
 
 
@@ -77,7 +78,7 @@ class Simulation:
             in_flight = sum(trip.work.tokens - trip.work.sampled for trip, _ in flying)
             unsent = sum(request.prompt for request in admissible)
             sent = max(in_flight, waiting[0].sent) if unsent else 0
-            pace = self.pacer.plan(Load(decoding, 1, unsent + sent))
+            pace = self.pacer.plan(Load(decoding, 1, unsent, sent))
             most = max_prompt_tokens_in_flight(self.pacer.token_budget)
             chunk = pace.chunk if unsent and in_flight + pace.chunk <= most else 0
 

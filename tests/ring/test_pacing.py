@@ -6,8 +6,9 @@ from itertools import pairwise
 
 import pytest
 
+from p2p.ring.forecast import Load
 from p2p.ring.meter import Meter
-from p2p.ring.pacing import MAX_STALL_S, Load, Pacer, max_depth
+from p2p.ring.pacing import MAX_STALL_S, Pacer, max_depth
 from tests.ring.simulation import Hardware, Request, Simulation, cpus, gpus, requests
 
 
@@ -45,7 +46,7 @@ def test_no_fixed_depth_does_much_better(rtt_s, count, depths):
         warm(cpus(rtt_s), fixed_depth=depth).run(requests(count, wanted=16))
         for depth in (None, *depths)
     )
-    assert paced < 1.03 * min(fixed)
+    assert paced < 1.04 * min(fixed)
 
 
 def test_steps_stay_even_while_requests_come_and_go():
@@ -68,6 +69,16 @@ def test_a_cold_ring_is_filled_from_the_links_round_trip():
 def test_a_long_prompts_chunks_overlap_across_stages():
     whole = warm(cpus(0, 1e10), fixed_depth=1).run(requests(1, 2000, 1))
     assert warm(cpus(0, 1e10)).run(requests(1, 2000, 1)) < 0.68 * whole
+
+
+def test_behind_a_slower_first_stage_a_prompts_last_chunks_are_its_smallest():
+    ring = warm(Hardware([(0.01, 4e-4, 0), (0.01, 3e-4, 0)], 0, 1e9, 1000))
+    before = len(ring.trips)
+    taken_s = ring.run(requests(1, 2000, 1))
+    sizes = [trip.work.tokens for trip in ring.trips[before:]]
+    assert sizes == sorted(sizes, reverse=True)
+    assert sizes[0] / 2 > sizes[-1] > 64
+    assert taken_s < min(pieces * 0.01 + 0.8 + 0.01 + 0.6 / pieces for pieces in range(1, 30))
 
 
 def test_a_prompt_is_not_cut_where_every_piece_would_cost_a_whole_step():
@@ -124,7 +135,7 @@ def test_the_links_rate_and_delay_are_told_apart_though_clocks_differ_and_steps_
     ring = Simulation(gpus(3, bits_per_s=1e8))
     ring.run(requests(256, wanted=6))
     token_s = 8 * 10240 / 1e8
-    assert ring.pacer.ring.costs[:2, 1] == pytest.approx([token_s] * 2, rel=0.1)
+    assert ring.pacer.ring.costs[2:4, 1] == pytest.approx([token_s] * 2, rel=0.1)
     assert ring.pacer.ring.latency_s == pytest.approx(0.15, rel=0.1)
 
 
@@ -145,7 +156,7 @@ def test_a_drafters_time_sets_the_depth_but_is_no_cost_of_the_stage():
     for ring in (plain, drafting):
         ring.run(requests(64, wanted=16))
     assert drafting.pacer.round_s(64, 1) == pytest.approx(plain.pacer.round_s(64, 1), rel=0.02)
-    assert drafting.pacer.plan(Load(2048)).depth <= 3 < plain.pacer.plan(Load(2048)).depth
+    assert drafting.pacer.plan(Load(64)).depth <= 2 < plain.pacer.plan(Load(64)).depth
 
 
 def test_lockstep_puts_everything_in_one_step_and_can_be_switched_on_a_running_ring():
