@@ -67,6 +67,7 @@ class Lab:
 
     def measure(self, results: Sequence[Measured]) -> None:
         """Fills them in as it goes, so that an interruption loses no finished run."""
+        self._broken.clear()  # a system that failed other cases starts again for these
         links: dict[System, Link] = {}
         for case in (result.case for result in results):
             for system in filter(None, (case.system.cut_of, case.system)):

@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from p2p.bench import report
-from p2p.bench.cases import Measured
+from p2p.bench.cases import Case, Measured
 from p2p.bench.report import Outcome
 from p2p.bench.runs import Spread
 
@@ -48,7 +48,11 @@ def draw_cases(results: Sequence[Measured], path: Path) -> None:
 
 def draw_targets(outcomes: Sequence[Outcome], results: Sequence[Measured], path: Path) -> None:
     """The systems side by side on 256 requests, and how each row stands to its target."""
-    peers = [r for r in results if r.case.workload.requests == 256 and not r.case.system.emulation]
+    firsts: dict[Case, Measured] = {}
+    for result in results:
+        if result.case.workload.requests == 256 and not result.case.system.emulation:
+            firsts.setdefault(result.case, result)
+    peers = list(firsts.values())
     heights = [len(rows) + 2 for rows in (peers, outcomes) if rows]
     figure = Figure(figsize=(8.5, 0.22 * sum(heights)), layout="constrained")
     panels = figure.subplots(len(heights), squeeze=False, height_ratios=heights)[:, 0]

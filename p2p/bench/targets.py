@@ -153,7 +153,7 @@ class Targets:
 
     def scale(self) -> list[Row]:
         # A ring of its own, whose memory no earlier case has stretched. 256 requests run at once.
-        ring = replace(self._ring, name=f"{self._ring.name}, new")
+        ring = replace(self._ring, name=f"{self._ring.name}, restarted")
         few = Case(ring, MANY, NEAR)
         many = replace(few, workload=Workload("short", 10 * MANY.requests, MANY.tokens))
         title = "2,560 requests against 256"

@@ -136,7 +136,7 @@ def _real_ring(args: argparse.Namespace, settings: Settings, report: Report) -> 
     report.results = list(map(Measured, cases))
 
     def work() -> None:
-        with generate._lead(settings) as generator:
+        with generate.lead(settings) as generator:
             for result in report.results:
                 result.cut = cut_in_use()
             interleave(
