@@ -12,10 +12,10 @@ from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, Settings
 
 from p2p.errors import P2PError
 from p2p.link.options import MAX_WORLD_SIZE, LinkOptions
+from p2p.ring.speculation import MAX_DRAFT_TOKENS
 from p2p.settings_files import read_config, read_dotenv
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-MAX_DRAFT_TOKENS = 32
 
 # Any other setting has the variable P2P_ and its name in capitals.
 _VARIABLES = {

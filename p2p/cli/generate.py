@@ -56,7 +56,7 @@ def run(args: argparse.Namespace) -> None:
         print_requests(requests, input_path=args.prompt_file)
         return
     writer = ResultWriter(requests, args.output_file, input_path=args.prompt_file)
-    with writer, _lead(settings) as generator:
+    with writer, lead(settings) as generator:
         answered = _record(generator, requests, sampling, writer)
     if not answered:
         raise P2PError("no prompt could be answered.")
@@ -73,7 +73,7 @@ def _follow(args: argparse.Namespace, settings: Settings) -> None:
     log.info("done")
 
 
-def _lead(settings: Settings) -> AbstractContextManager["Generator"]:
+def lead(settings: Settings) -> AbstractContextManager["Generator"]:
     process.stop_with_uv()
     if settings.stages is None:
         return rank.lead(settings, _take_gpu(settings))
@@ -137,6 +137,9 @@ def _record(
         log.warning("%d of %d prompts have an error record", failed, len(requests))
     if ring := generator.ring:
         log.info("most steps in flight: %d", ring.most_in_flight)
+        guessed, accepted = generator.guesses
+        if guessed:
+            log.info("speculation: %d of %d guessed tokens were right", accepted, guessed)
         if ring.preemptions:
             log.warning(
                 "requests were preempted and computed again %d times, for lack of KV cache on "

@@ -18,6 +18,8 @@ from p2p.settings_files import load_hub_variables
 COMMANDS = {
     "generate": "run a stage of a pipeline; rank 0 answers the prompts",
     "shard": "cut a checkpoint into one shard per stage",
+    "estimate": "predict whether a model fits some devices, and how fast it would run",
+    "bench": "measure a pipeline beside its baselines, over emulated links or real ones",
     "selftest": "compare a split run with an unsplit one on this machine",
 }
 _TEARDOWN_S = 0.2

@@ -10,11 +10,13 @@ from vllm.engine.arg_utils import EngineArgs
 from vllm.usage.usage_lib import UsageContext
 
 from p2p.engine import loader, patches
+from p2p.engine.drafts import DraftingScheduler
 from p2p.engine.executor import RingExecutor
 from p2p.engine.scheduler import RingScheduler
 from p2p.errors import P2PError
 from p2p.ring.messages import Scalar
 from p2p.ring.options import ADOPTED
+from p2p.ring.speculation import Speculation, is_lookup, with_schedule
 from p2p.shards.locate import StageWeights
 
 
@@ -26,12 +28,14 @@ def build_config(weights: StageWeights, stages: int, options: Mapping[str, Any])
 
     # Requests are text, so no stage needs to build a vision or audio tower.
     arguments: dict[str, Any] = {"language_model_only": True, **options}
+    if speculation := options.get("speculative_config"):
+        arguments["speculative_config"] = _speculative_config(speculation, stages)
     if stages > 1:
         patches.allow_many_steps_in_flight()
         arguments |= {
             "pipeline_parallel_size": stages,
             "distributed_executor_backend": RingExecutor,
-            "scheduler_cls": RingScheduler,
+            "scheduler_cls": DraftingScheduler if speculation else RingScheduler,
             "async_scheduling": False,
             "pp_microbatch_min_tokens": 0,
         }
@@ -43,6 +47,28 @@ def build_config(weights: StageWeights, stages: int, options: Mapping[str, Any])
         architecture = config.model_config.architecture
         raise P2PError(f"{architecture} does not generate text: vLLM runs it as a pooling model.")
     return config
+
+
+def _speculative_config(speculation: Speculation, stages: int) -> Speculation:
+    config = with_schedule(speculation)
+    if is_lookup(config) and "prompt_lookup_min" not in config:
+        # A ring learns what a match of each length is worth. One stage takes any that it finds.
+        shortest = min(1 if stages > 1 else 3, config.get("prompt_lookup_max", 5))
+        config = {"prompt_lookup_min": shortest, "prompt_lookup_max": 5, **config}
+    if "model" in config:
+        # The stage's loader would give it the target's tensors.
+        config = {"draft_load_config": {"use_tqdm_on_load": False}, **config}
+    return dict(config)
+
+
+def needs_embeddings(config: VllmConfig) -> bool:
+    """Whether the last stage's draft head may read the token embeddings."""
+    speculation = config.speculative_config
+    return bool(
+        speculation
+        and speculation.uses_target_hidden_states
+        and speculation.draft_model_config.may_use_target_embed
+    )
 
 
 def model_wide(config: VllmConfig, options: Mapping[str, Any]) -> dict[str, Scalar]:

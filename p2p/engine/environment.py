@@ -21,6 +21,8 @@ _DEFAULTS = {
 # Warnings that every run would print and no user can act on: the logger, and the text.
 _NOISE = {
     "vllm.config.scheduler": "Using custom scheduler class",
+    # For every drafter on a CPU.
+    "vllm.config.vllm": "Inductor compilation was disabled",
     "torch.utils.cpp_extension": "No CUDA runtime is found",
     # Once for each tensor, whenever --dtype is not the checkpoint's.
     "vllm.model_executor.models.utils": "Attempted to load weight %s with dtype",

@@ -19,7 +19,7 @@ from vllm.v1.executor.abstract import Executor
 
 from p2p.batch.prompts import Request
 from p2p.batch.results import Completion
-from p2p.engine import failures
+from p2p.engine import failures, verify
 from p2p.engine.executor import RingExecutor
 from p2p.link.channel import Channel
 from p2p.ring.pacing import Pacer
@@ -48,7 +48,10 @@ class Generator:
     @classmethod
     def alone(cls, config: VllmConfig) -> "Generator":
         """One stage needs no ring, and runs on vLLM's own executor."""
-        return cls(LLMEngine(config, Executor.get_class(config), log_stats=False), None)
+        engine = LLMEngine(config, Executor.get_class(config), log_stats=False)
+        if config.speculative_config is not None:
+            verify.verify_by_sampling()
+        return cls(engine, None)
 
     @classmethod
     def on_ring(
@@ -64,6 +67,12 @@ class Generator:
             raise
         engine.engine_core.engine_core.scheduler.ring = ring
         return cls(engine, ring)
+
+    @property
+    def guesses(self) -> tuple[int, int]:
+        """How many drafted tokens a ring has checked, and how many of them were right."""
+        scheduler = self.engine.engine_core.engine_core.scheduler
+        return getattr(scheduler, "guessed", 0), getattr(scheduler, "accepted", 0)
 
     def close(self) -> None:
         """After a good run. After a failure the device may never answer, so do not wait for it."""

@@ -1,6 +1,7 @@
 """vLLM's scheduler output and runner output, to and from the ring's steps and results."""
 
 import zlib
+from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
@@ -35,6 +36,12 @@ _sampling_decoder = msgspec.msgpack.Decoder(
 )
 
 
+@dataclass
+class DraftedOutput(ModelRunnerOutput):
+    drafts: list[list[int]] = field(default_factory=list)
+    draft_s: float = 0.0
+
+
 def to_step(number: int, output: SchedulerOutput, grammar: GrammarOutput | None) -> Step:
     cached = output.scheduled_cached_reqs
     copies = output.kv_cache_block_copies
@@ -67,6 +74,9 @@ def to_step(number: int, output: SchedulerOutput, grammar: GrammarOutput | None)
         grammar=grammar and _to_grammar(grammar),
         activations={},
         times=[],
+        drafts=output.scheduled_spec_decode_tokens,
+        drafts_wanted=output.num_spec_tokens_to_schedule,
+        skip_drafts=output.skip_drafts,
     )
 
 
@@ -102,7 +112,9 @@ def to_scheduler_output(step: Step) -> SchedulerOutput:
         new_block_ids_to_zero=step.blocks_to_zero,
         kv_cache_block_copies=[KVCacheBlockCopy(*pair) for pair in step.block_copies or ()],
         has_structured_output_requests=step.grammar is not None,
-        scheduled_spec_decode_tokens={},
+        scheduled_spec_decode_tokens=step.drafts,
+        num_spec_tokens_to_schedule=step.drafts_wanted,
+        skip_drafts=step.skip_drafts,
         scheduled_encoder_inputs={},
         free_encoder_mm_hashes=[],
     )
@@ -142,12 +154,14 @@ def to_result(step: Step, output: ModelRunnerOutput) -> Result:
     )
 
 
-def to_runner_output(result: Result) -> ModelRunnerOutput:
+def to_runner_output(result: Result) -> DraftedOutput:
     logprobs = None
     if result.logprobs is not None:
         columns = (tensor.numpy() for tensor in _columns(result.logprobs))
         logprobs = LogprobsLists(*columns, result.logprobs.row_starts)
-    return ModelRunnerOutput(
+    return DraftedOutput(
+        drafts=result.drafts,
+        draft_s=result.draft_s,
         req_ids=result.request_ids,
         sampled_token_ids=result.tokens,
         logprobs=logprobs,

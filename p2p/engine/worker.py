@@ -14,7 +14,8 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.kv_cache_interface import MambaSpec
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerWrapperBase
 
-from p2p.engine import patches, steps
+from p2p.engine import patches, steps, verify
+from p2p.engine.drafter import Drafter
 from p2p.engine.handoff import HostCopy, RingTransport
 from p2p.errors import P2PError
 from p2p.ring.messages import Method, Result, Step
@@ -33,6 +34,7 @@ class StageWorker:
         self.asynchronous: bool = config.device_config.device_type != "cpu"
         self._shares_device = shares_device
         self._free_after_turn = 0
+        self._drafter: Drafter | None = None
         self.transport = RingTransport(self.asynchronous)
         self._wrapper = WorkerWrapperBase(rpc_rank=0, global_rank=rank)
 
@@ -70,7 +72,7 @@ class StageWorker:
         self._wrapper.worker._pp_transport = self.transport
         self._wrapper.init_device()
         self._wrapper.load_model()
-        self.transport.inputs = self.runner.intermediate_tensors
+        self.transport.attach(self.runner)
 
         current_platform.update_block_size_for_backend(self.config)
         if not current_platform._find_non_ssm_backends(self.config):
@@ -110,9 +112,13 @@ class StageWorker:
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
         self.runner.pp_handler.warm_up()
+        if self.runner.speculator is not None:
+            verify.verify_by_sampling()
         self.transport.warming_up = True
         times = self._wrapper.compile_or_warm_up_model()
         self.transport.warming_up = False
+        if self.runner.speculator is not None:
+            self._drafter = Drafter(self.runner, self.asynchronous)
         return times
 
     def close(self) -> None:
@@ -129,15 +135,26 @@ class StageWorker:
 
         if self.rank > 0:
             self.transport.put(step.activations, scheduled.total_num_scheduled_tokens)
-        self.runner.pp_handler.put(step.running, self.runner.req_states)
+        self.runner.pp_handler.put(step.running, step.drafts, self.runner.req_states)
         self._wrapper.execute_model(scheduled)
         if is_last:
             grammar = step.grammar and steps.to_grammar_output(step.grammar)
-            sampled = self._wrapper.sample_tokens(grammar)
-            return lambda: steps.to_result(step, sampled.get_output())
+            if self._drafter is None:
+                return partial(_result, step, self._wrapper.sample_tokens(grammar), None)
+            self._drafter.begin(step)
+            return partial(
+                _result, step, self._wrapper.sample_tokens(grammar), self._drafter.take()
+            )
         self._wrapper.sample_tokens(None)
         assert self.transport.output is not None
         return partial(_with_activations, step, self.transport.output)
+
+
+def _result(step: Step, sampled: Any, add_drafts: Callable[[Result], None] | None) -> Result:
+    result = steps.to_result(step, sampled.get_output())
+    if add_drafts is not None:
+        add_drafts(result)
+    return result
 
 
 def _with_activations(step: Step, output: HostCopy) -> Step:

@@ -16,6 +16,7 @@ import msgspec
 from p2p.link.channel import Channel
 from p2p.pipeline import devices, rank
 from p2p.pipeline.child import Assignment
+from p2p.pipeline.drafter import find_drafter
 from p2p.settings import Settings
 
 if TYPE_CHECKING:
@@ -39,6 +40,7 @@ def lead_locally(settings: Settings, stages: int) -> Iterator["Generator"]:
         ranks = [settings.model_copy(update=together | {"rank": r}) for r in range(stages)]
         for each in ranks[1:]:
             rank.find_source(each, each.rank)
+        find_drafter(settings, runs_here=True)
         children = {r: stack.enter_context(_child(ranks[r], shares[r])) for r in range(1, stages)}
 
         def watch(channel: Channel) -> None:

@@ -11,8 +11,9 @@ from p2p.engine.failures import explained
 from p2p.errors import P2PError
 from p2p.link.channel import Channel
 from p2p.pipeline.devices import Share
+from p2p.pipeline.drafter import Drafter, find_drafter, lend_embeddings
 from p2p.pipeline.process import Reaper
-from p2p.ring import handshake, options
+from p2p.ring import handshake, options, speculation
 from p2p.ring.messages import Hello, Plan, Setup
 from p2p.ring.pacing import Pacer, max_depth
 from p2p.settings import Settings
@@ -44,10 +45,11 @@ def lead(
 ) -> Iterator["Generator"]:
     """Be rank 0. Leaving the context ends the run on every stage."""
     source = find_source(settings, 0)
+    drafter = find_drafter(settings, _is_last(settings))
     with _open_channel(settings) as channel:
         on_open(channel)
         channel.join()
-        hellos = {0: _hello(settings, source, share)}
+        hellos = {0: _hello(settings, source, drafter, share)}
         channel.tell_neighbours(hellos[0])
         while len(hellos) < settings.world_size:
             received = channel.receive(Hello)
@@ -56,17 +58,20 @@ def lead(
         split = handshake.agree(in_order, settings.layers)
         channel.tell_neighbours(Plan(split))
         weights = _prepare(settings, source, split)
+        guessing = drafter.prepare(_is_last(settings))
 
         with explained(0, "starting"):
             from p2p.engine.config import build_config, model_wide
             from p2p.engine.generator import Generator
 
-            own = _on_share(settings.engine_options, share)
+            own = _on_share(_speculating(settings.engine_options, guessing), share)
             config = build_config(weights, len(split), own)
             if len(split) == 1:
                 generator = Generator.alone(config)
             else:
-                channel.tell_neighbours(Setup(model_wide(config, own)))
+                channel.tell_neighbours(
+                    Setup(model_wide(config, own), config.num_speculative_tokens)
+                )
                 pacer = Pacer(len(split), settings.steps_in_flight)
                 shared = [hello.shares_device for hello in in_order]
                 generator = Generator.on_ring(config, channel, pacer, shared)
@@ -80,24 +85,31 @@ def lead(
 def follow(settings: Settings, share: Share) -> None:
     """Be a rank above 0, until rank 0 ends the run."""
     source = find_source(settings, settings.rank)
+    drafter = find_drafter(settings, _is_last(settings))
     with _open_channel(settings) as channel:
         channel.join()
-        channel.send(0, _hello(settings, source, share))
+        channel.send(0, _hello(settings, source, drafter, share))
         channel.receive(Hello)
         split = channel.receive(Plan).message.split
         if settings.layers not in (None, split):
             log.warning("using rank 0's cut %s, not this rank's %s", split, settings.layers)
         weights = _prepare(settings, source, split)
+        guessing = drafter.prepare(_is_last(settings))
 
         with explained(settings.rank, "starting"):
-            from p2p.engine.config import build_config
+            from p2p.engine.config import build_config, needs_embeddings
             from p2p.engine.stage import Stage
 
             setup = channel.receive(Setup, waiting_for="rank 0 to fetch its weights").message
             adopted, notes = options.adopt(settings.engine_options, setup.options)
             for note in notes:
                 log.warning("%s", note)
+            if guessing and not setup.draft_tokens:
+                log.warning("not speculating, since rank 0 does not")
+            adopted = _speculating(adopted, speculation.adopt(guessing, setup.draft_tokens))
             config = build_config(weights, len(split), _on_share(adopted, share))
+            if _is_last(settings) and needs_embeddings(config):
+                lend_embeddings(settings, weights, split)
         Stage(config, channel, share.stages_on_gpu > 1).follow()
 
 
@@ -111,7 +123,7 @@ def _open_channel(settings: Settings) -> Iterator[Channel]:
             reaper.stand_down()
 
 
-def _hello(settings: Settings, source: StageSource, share: Share) -> Hello:
+def _hello(settings: Settings, source: StageSource, drafter: Drafter, share: Share) -> Hello:
     return Hello(
         vllm_version=version("vllm").partition("+")[0],
         kind=source.kind,
@@ -124,7 +136,7 @@ def _hello(settings: Settings, source: StageSource, share: Share) -> Hello:
         fingerprint=source.fingerprint,
         layers_fingerprint=source.layers_fingerprint,
         config=handshake.comparable_config(source.config, source.kind == "renumbered"),
-        options=options.matched(settings.engine_options),
+        options=options.matched(settings.engine_options) | drafter.to_match,
         shares_device=share.stages_on_gpu > 1,
     )
 
@@ -136,6 +148,17 @@ def _prepare(settings: Settings, source: StageSource, split: tuple[int, ...]) ->
     weights = source.prepare(split)
     environment.prepare(settings.rank, split, settings.log_level)
     return weights
+
+
+def _is_last(settings: Settings) -> bool:
+    return settings.rank == settings.world_size - 1
+
+
+def _speculating(
+    engine_options: dict[str, Any], config: speculation.Speculation | None
+) -> dict[str, Any]:
+    others = speculation.without_speculation(engine_options)
+    return others if config is None else others | {"speculative_config": config}
 
 
 def _on_share(engine_options: dict[str, Any], share: Share) -> dict[str, Any]:

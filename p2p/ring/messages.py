@@ -4,13 +4,14 @@ A frame is two bytes of protocol version and one MessagePack value. Tags are num
 a class changes nothing on the wire. Any other change to this file needs a new version.
 """
 
-from typing import Literal
+from typing import Annotated, Literal
 
 import msgspec
 
 from p2p.errors import P2PError
+from p2p.ring.speculation import MAX_DRAFT_TOKENS
 from p2p.ring.stamps import StageTime
-from p2p.ring.wire import Count, Wire
+from p2p.ring.wire import Count, Seconds, Wire
 
 PROTOCOL_VERSION = 2
 
@@ -77,6 +78,7 @@ class Setup(Wire, tag=3):
     """Rank 0's model-wide engine options."""
 
     options: dict[str, Scalar]
+    draft_tokens: Annotated[int, msgspec.Meta(ge=0, le=MAX_DRAFT_TOKENS)] = 0
 
 
 class Call(Wire, tag=4):
@@ -128,6 +130,10 @@ class Step(Wire, tag=6):
     grammar: Grammar | None
     activations: dict[str, Array]
     times: list[StageTime]
+    # Guesses to check, which `num_tokens` counts.
+    drafts: dict[str, list[Count]] = msgspec.field(default_factory=dict)
+    drafts_wanted: Count = 0  # of the last stage's drafter, for each request's next step
+    skip_drafts: bool = False  # no request here will have a next step to use them in
 
 
 class Logprobs(Wire):
@@ -147,6 +153,8 @@ class Result(Wire, tag=7):
     prompt_logprobs: dict[str, Logprobs]
     prompt_token_logprobs: dict[str, Array]
     times: list[StageTime]
+    drafts: list[list[Count]] = msgspec.field(default_factory=list)  # for all requests, or none
+    draft_s: Seconds = 0.0  # the part of the last stage's work that went to its drafter
 
 
 class Finish(Wire, tag=8):

@@ -39,7 +39,7 @@ _ONE_STAGE_ONLY = frozenset(
     """
     tensor_parallel_size data_parallel_size decode_context_parallel_size
     prefill_context_parallel_size nnodes device_ids distributed_executor_backend scheduler_cls
-    async_scheduling load_format speculative_config spec_method spec_model diffusion_config
+    async_scheduling load_format diffusion_config
     enable_lora enable_prompt_embeds enable_sleep_mode return_sampling_mask
     enable_return_routed_experts aux_output_config kv_transfer_config kv_offloading_size
     ec_transfer_config weight_transfer_config kv_sharing_fast_prefill

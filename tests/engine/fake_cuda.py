@@ -64,6 +64,7 @@ class Stream(contextlib.nullcontext):
 
 class Event:
     __init__ = record = wait = _returning(None)
+    elapsed_time = _returning(0.0)
 
     def synchronize(self):
         Device.waits.append(threading.current_thread().name)

@@ -23,7 +23,7 @@ from vllm.v1.worker.gpu.pp_utils import PPHandler
 from vllm.v1.worker.gpu_worker import Worker
 
 import p2p.engine
-from p2p.engine import patches, sampled, steps
+from p2p.engine import drafter, patches, sampled, steps
 from p2p.engine.executor import RingExecutor
 from p2p.engine.handoff import RingTransport
 from p2p.engine.sampled import RingPPHandler
@@ -36,6 +36,8 @@ from p2p.ring.pacing import max_depth
 VLLM = Path(vllm.__file__).parent
 ENGINE = Path(p2p.engine.__file__).parent
 RUNNER = "v1/worker/gpu/model_runner.py"
+
+SPECULATION = "v1/worker/gpu/spec_decode"
 
 
 def words(text):
@@ -92,6 +94,13 @@ SEAMS = [
     (RUNNER, "GPUModelRunner.__init__", "PPHandler pp_handler req_states intermediate_tensors"),
     (RUNNER, "GPUModelRunner.update_pp_decode_requests", "postprocess_sampled"),
     ("v1/worker/gpu/states.py", "RequestState.__init__", "req_id_to_index prefill_len"),
+    (
+        RUNNER,
+        "GPUModelRunner.sample_tokens",
+        "speculator propose draft_tokens broadcast_drafts num_spec_tokens_to_schedule",
+    ),
+    (f"{SPECULATION}/rejection_sampler.py", "RejectionSampler._verify", "rejection_sample"),
+    (f"{SPECULATION}/speculator.py", "DraftModelSpeculator", "draft_attn_layer_names"),
     ("config/vllm.py", "VllmConfig", "max_concurrent_batches max_in_flight_tokens"),
     ("v1/engine/core.py", "EngineCore.__init__", "max_concurrent_batches scheduler"),
     ("v1/engine/core.py", "EngineCore.step_with_batch_queue", "should_schedule"),
@@ -106,6 +115,9 @@ SEAMS = [
         "Scheduler",
         "next_decode_eligible_step num_in_flight_tokens is_prefill_chunk get_request_counts",
     ),
+    ("v1/core/sched/scheduler.py", "Scheduler", "_has_decode_awaiting_cadence kv_cache_manager"),
+    ("v1/core/block_pool.py", "BlockPool", "get_num_free_blocks"),
+    ("distributed/parallel_state.py", "single_pp_stage", "_PP_SINGLE_STAGE"),
     (
         "model_executor/model_loader/default_loader.py",
         "DefaultModelLoader.load_weights",
@@ -130,6 +142,23 @@ def test_each_private_name_that_the_engine_uses_has_a_contract():
     foreign = {node.attr for node in private if ast.unparse(node.value) not in ("self", "os")}
     assert foreign
     assert foreign - words(" ".join(seam[2] for seam in SEAMS)) == set()
+
+
+def test_a_draft_model_reads_of_a_batch_only_what_a_catching_up_piece_has():
+    path = f"{SPECULATION}/standalone_ar/speculator.py"
+    propose = definition(path, "StandaloneARSpeculator.propose")
+    code = ast.unparse(propose) + ast.unparse(definition(path, "prepare_prefill_inputs"))
+    given = set(re.findall(r"(\w+)=", inspect.getsource(drafter.Drafter._catch_up)))
+    assert set(re.findall(r"input_batch\.(\w+)", code)) - given == set()
+    assert propose.args.args[1 + drafter._NUM_REJECTED].arg == "num_rejected"
+
+
+def test_drafts_are_verified_with_the_arguments_that_the_verifier_expects():
+    stock = definition(f"{SPECULATION}/rejection_sampler_utils.py", "rejection_sample")
+    expected = """target_logits draft_logits draft_sampled cu_num_logits pos idx_mapping
+        expanded_idx_mapping expanded_local_pos temperature seed num_speculative_steps
+        synthetic_conditional_rates"""
+    assert [argument.arg for argument in stock.args.args[:12]] == expected.split()
 
 
 def test_the_world_and_group_sizes_are_passed_where_the_patches_replace_them():
@@ -228,7 +257,7 @@ def test_a_stage_can_answer_every_call_on_the_closed_list():
 LEFT_OUT = {
     SchedulerOutput: {
         "multimodal input": "encoder_input_updates encoder_cache_events encoder_cache_epoch",
-        "speculation": "has_structured_output_spec_decode num_spec_tokens_to_schedule skip_drafts",
+        "asynchronous scheduling": "has_structured_output_spec_decode",
         "connectors": "kv_connector_metadata has_sync_kv_loads has_pending_kv_transfers "
         "kv_connector_block_state aux_output_connector_metadata ec_connector_metadata",
         "rank 0's own use": "iteration_details pending_structured_output_tokens",
@@ -238,7 +267,7 @@ LEFT_OUT = {
     GrammarOutput: {},
     ModelRunnerOutput: {
         "pooling": "pooler_output",
-        "speculation": "num_drafted_tokens_per_req num_verified_tokens_per_req",
+        "adaptive verification": "num_drafted_tokens_per_req num_verified_tokens_per_req",
         "connectors": "kv_connector_output ec_connector_output aux_output_connector_output",
         "an option that a ring refuses": "sampling_masks",
         "statistics": "num_nans_in_logits cudagraph_stats iteration_records",
@@ -249,12 +278,14 @@ LEFT_OUT = {
 @pytest.mark.parametrize("kind", LEFT_OUT, ids=lambda kind: kind.__name__)
 def test_each_field_of_a_step_and_its_output_is_carried_or_knowingly_left_out(kind):
     fields = [field.name for field in dataclasses.fields(kind)]
+    ours = steps.DraftedOutput if kind is ModelRunnerOutput else kind
     [built] = [
         node
         for node in ast.walk(ast.parse(inspect.getsource(steps)))
-        if isinstance(node, ast.Call) and ast.unparse(node.func) == kind.__name__
+        if isinstance(node, ast.Call) and ast.unparse(node.func) == ours.__name__
     ]
-    carried = [*fields[: len(built.args)], *(keyword.arg for keyword in built.keywords)]
+    named = [keyword.arg for keyword in built.keywords if keyword.arg in fields]
+    carried = [*fields[: len(built.args)], *named]
     assert sorted(fields) == sorted([*carried, *" ".join(LEFT_OUT[kind].values()).split()])
 
 
@@ -272,6 +303,7 @@ def test_sliding_windows_keep_blocks_for_what_can_be_in_flight_and_no_more(chunk
     budget = 8192
     config = SimpleNamespace(
         parallel_config=SimpleNamespace(pipeline_parallel_size=2),
+        num_speculative_tokens=0,
         cache_config=SimpleNamespace(block_size=16, mamba_block_size=None),
         scheduler_config=SimpleNamespace(
             max_num_batched_tokens=budget, max_num_seqs=256, enable_chunked_prefill=chunked

@@ -152,6 +152,19 @@ def test_tied_models_give_the_unsplit_tokens(kind, tmp_path, cache):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("method", ["ngram", "draft_model"])
+def test_speculating_stages_warm_up_alone_and_hold_the_same_state(method, llama, cache):
+    guessing = {"method": method, "num_speculative_tokens": 2}
+    guessing |= {"model": str(llama)} if method == "draft_model" else {}
+    options = COMPILED | {"speculative_config": guessing}
+    first, last = Ring(llama, (3, 3), cache, options, prompts=PROMPTS[:1], max_tokens=5).run()
+    assert first["tokens"] == greedy(llama, PROMPTS[:1], 5)
+    assert first["states"] == last["states"]
+    if method == "draft_model":
+        assert len(first["states"]) < 2 + 4  # two pieces of prompt, and a step for each token
+
+
+@pytest.mark.slow
 def test_a_vision_model_with_sliding_windows_runs_as_its_text_model(tmp_path, cache):
     from transformers import AutoModelForCausalLM, Gemma3Config, Gemma3ForConditionalGeneration
 

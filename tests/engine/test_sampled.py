@@ -1,28 +1,42 @@
-"""Sampled tokens on their way into the model runner."""
+"""Sampled tokens and guesses on their way into the model runner."""
 
 from types import SimpleNamespace
 
 import numpy as np
+import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from p2p.engine import sampled
 from p2p.engine.sampled import RingPPHandler
+from p2p.engine.verify import accept
 from p2p.ring.messages import RunningRequests
 
 GPU = torch.device("cuda:0")
 
 
-def test_sampled_tokens_reach_the_runner_on_its_own_device(monkeypatch):
+@pytest.fixture(autouse=True)
+def first_stage(monkeypatch):
     monkeypatch.setattr(sampled, "get_pp_group", lambda: SimpleNamespace(is_last_rank=False))
-    handler = RingPPHandler(4, 0, GPU)
-    states = SimpleNamespace(
+
+
+def states(device="cpu"):
+    return SimpleNamespace(
         req_id_to_index={"prefilling": 0, "a": 3, "b": 1},
         prefill_len=SimpleNamespace(np=np.array([9, 5, 0, 5])),
+        draft_tokens=torch.zeros(4, 3, dtype=torch.int64, device=device),
     )
-    running = RunningRequests(["a", "prefilling", "b"], [7, 8, 9], [None] * 3, [5, 4, 6], [1, 0, 2])
+
+
+def running(last_tokens, computed):
+    return RunningRequests(["a", "prefilling", "b"], last_tokens, [None] * 3, computed, [1, 0, 2])
+
+
+def test_sampled_tokens_reach_the_runner_on_its_own_device():
+    handler = RingPPHandler(4, 0, GPU)
+    held = states()
     with FakeTensorMode(allow_non_fake_inputs=True):
-        handler.put(running, states)
+        handler.put(running([7, 8, 9], [5, 4, 6]), {}, held)
     given = handler.get_prev_sampled_outputs()
     assert {name: (t.device, t.dtype, tuple(t.shape)) for name, t in given.items()} == {
         "idx_mapping": (GPU, torch.int64, (2,)),
@@ -31,3 +45,33 @@ def test_sampled_tokens_reach_the_runner_on_its_own_device(monkeypatch):
         "num_rejected": (GPU, torch.int32, (2,)),
     }
     assert handler.get_prev_sampled_outputs() is None
+
+
+def test_a_stage_tells_accepted_guesses_from_how_far_a_request_has_come():
+    handler, held = RingPPHandler(4, 3, torch.device("cpu")), states()
+    handler.put(running([7, 8, 9], [5, 4, 6]), {"a": [11, 12, 13], "b": [21]}, held)
+    assert held.draft_tokens[[3, 1]].tolist() == [[11, 12, 13], [21, 0, 0]]
+
+    handler.put(running([50, 8, 60], [8, 6, 7]), {}, held)
+    assert {name: t.tolist() for name, t in handler.get_prev_sampled_outputs().items()} == {
+        "idx_mapping": [3, 1],
+        "sampled_tokens": [[11, 12, 50, 0], [60, 0, 0, 0]],
+        "num_sampled": [3, 1],
+        "num_rejected": [1, 1],
+    }
+
+
+def test_a_freed_slot_keeps_no_guesses_for_its_next_request():
+    handler, held = RingPPHandler(4, 3, torch.device("cpu")), states()
+    handler.put(running([7, 8, 9], [5, 4, 6]), {"a": [11, 12, 13]}, held)
+    handler.on_req_idx_freed(3)
+    handler.put(running([50, 8, 60], [5, 6, 7]), {}, held)
+    assert handler.get_prev_sampled_outputs()["num_rejected"].tolist() == [0, 0]
+
+
+def test_guesses_stand_up_to_the_first_that_differs_and_never_across_requests():
+    inputs = torch.tensor([1, 5, 6, 7, 8, 2, 3, 9, 4, 4])
+    picked = torch.tensor([5, 6, 0, 8, 2, 3, 9, 4, 4, 4])
+    tokens, counts = accept(picked, inputs, torch.tensor([0, 5, 6, 10], dtype=torch.int32), 4)
+    kept = [row[:count] for row, count in zip(tokens.tolist(), counts.tolist(), strict=True)]
+    assert kept == [[5, 6, 0], [3], [9, 4, 4, 4]]

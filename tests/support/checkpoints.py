@@ -15,7 +15,7 @@ CHAT_TEMPLATE = (
     "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
 )
 
-_COMMON = {
+COMMON = {
     "vocab_size": VOCABULARY,
     "hidden_size": 128,
     "intermediate_size": 256,
@@ -34,6 +34,7 @@ KINDS = {
     "llama": ("llama", {}),
     "llama-tied": ("llama", {"tie_word_embeddings": True}),
     "llama-tied-head": ("llama", {"tie_word_embeddings": True}),
+    "qwen2": ("qwen2", {}),
     "qwen3": ("qwen3", {"head_dim": 64}),
     "gemma3": (
         "gemma3_text",
@@ -85,7 +86,7 @@ def build(kind, folder) -> Path:
 
     folder = Path(folder)
     model_type, changes = KINDS[kind]
-    config = AutoConfig.for_model(model_type, **{**_COMMON, **changes})
+    config = AutoConfig.for_model(model_type, **{**COMMON, **changes})
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(0)
         model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
@@ -140,7 +141,7 @@ def _save_tokenizer(folder):
         pad_token=pad,
         bos_token=start,
         eos_token=end,
-        model_max_length=_COMMON["max_position_embeddings"],
+        model_max_length=COMMON["max_position_embeddings"],
         chat_template=CHAT_TEMPLATE,
     ).save_pretrained(folder)
 

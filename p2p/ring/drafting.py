@@ -1,0 +1,95 @@
+"""How many tokens to guess for a request: as many as pay for the time that they add to a trip."""
+
+import statistics
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Sequence
+
+# The chance that a guess is right before any was checked, for each class of `Odds`.
+LOOKUP_PRIOR = (0.0, 0.2, 0.4, 0.7, 0.85, 0.93)
+MODEL_PRIOR = (0.7, 0.7, 0.7, 0.7)
+
+_PRIOR_WEIGHT = 6
+_MEMORY = 200  # guesses in a class
+_FADE = 0.98
+# The model of a trip's time is rough, so a smaller gain may well be a loss.
+_LEAST_GAIN = 1.05
+_PASSES_KEPT = 7
+
+
+class Odds:
+    """The chance that a guess is right, given that those before it were.
+
+    It depends on the guess's level: the length of the matching text that it continues, or its
+    place in a model's draft. Levels share a class up to each power of two.
+    """
+
+    def __init__(self, prior: Sequence[float]) -> None:
+        self._prior = prior
+        self._right = [0.0] * len(prior)
+        self._tried = [0.0] * len(prior)
+
+    def class_of(self, level: int) -> int:
+        return min(level.bit_length(), len(self._prior) - 1)
+
+    def chance(self, level: int) -> float:
+        kind = self.class_of(level)
+        believed = self._prior[kind] * _PRIOR_WEIGHT
+        return (self._right[kind] + believed) / (self._tried[kind] + _PRIOR_WEIGHT)
+
+    def record(self, level: int, guessed: int, accepted: int) -> None:
+        """Guesses after the first wrong one were never judged."""
+        for place in range(min(guessed, accepted + 1)):
+            kind = self.class_of(level + place)
+            keep = 1 - 1 / _MEMORY
+            self._right[kind] = self._right[kind] * keep + (place < accepted)
+            self._tried[kind] = self._tried[kind] * keep + 1
+
+    def fade(self) -> None:
+        """Drift back to the prior, so that guessing which was given up is tried again one day."""
+        self._right = [count * _FADE for count in self._right]
+        self._tried = [count * _FADE for count in self._tried]
+
+
+class DrafterTime:
+    """What one forward pass of the drafter takes, under each load that has been seen."""
+
+    def __init__(self) -> None:
+        self._passes_s: dict[int, deque[float]] = defaultdict(lambda: deque(maxlen=_PASSES_KEPT))
+
+    def record(self, requests: int, pass_s: float) -> None:
+        self._passes_s[requests.bit_length()].append(pass_s)
+
+    def pass_s(self, requests: int) -> float:
+        """A median, as prompts and first runs take far longer. Unknown, it is worth finding out."""
+        for load in range(requests.bit_length(), 0, -1):
+            if len(seen := self._passes_s[load]) >= 3:
+                return statistics.median_low(seen)
+        return 0.0
+
+
+class DraftLengths:
+    """The best length of a draft at each level, were every request to send one like it."""
+
+    def __init__(self, odds: Odds, allowed: Iterable[int], round_s: Callable[[int], float]) -> None:
+        """`round_s` gives the time in which all requests make a trip with drafts of a length."""
+        self._odds = odds
+        self._plain_s = round_s(0)
+        self._round_s = {length: round_s(length) for length in allowed}
+        self._best: dict[int, int] = {}
+
+    def at(self, level: int) -> int:
+        if level not in self._best:
+            self._best[level] = self._choose(level)
+        return self._best[level]
+
+    def _choose(self, level: int) -> int:
+        best, best_gain = 0, _LEAST_GAIN
+        tokens = all_right = 1.0
+        for length in range(1, max(self._round_s) + 1):
+            all_right *= self._odds.chance(level + length - 1)
+            tokens += all_right
+            if round_s := self._round_s.get(length):
+                gain = tokens * self._plain_s / round_s
+                if gain > best_gain:
+                    best, best_gain = length, gain
+        return best

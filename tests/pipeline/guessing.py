@@ -1,0 +1,45 @@
+"""Runs jobs on one speculating pipeline, with draft lengths set by the job and not by timing.
+
+guessing.py PLAN RESULTS
+"""
+
+import json
+import random
+import sys
+from pathlib import Path
+
+from p2p.batch.prompts import read_requests
+from p2p.pipeline.local import lead_locally
+from p2p.ring.drafting import DraftLengths
+from p2p.settings import Settings
+
+
+def run(generator, prompts, lengths):
+    """Each length is drawn from `lengths`, and holds for a few steps."""
+    rng, upcoming = random.Random(0), []
+
+    def next_length(_self, _level):
+        if not upcoming:
+            upcoming.extend([rng.choice(lengths)] * rng.randint(1, 8))
+        return upcoming.pop()
+
+    DraftLengths.at = next_length
+    before = (*generator.guesses, generator.ring.preemptions)
+    requests = read_requests(prompts, chat=False)
+    answers = {}
+    for answer in generator.generate(requests, {"temperature": 0}):
+        assert answer.error is None, answer.error
+        answers[requests[answer.position].id] = [
+            {"token_ids": each.token_ids, "text": each.text, "logprobs": each.logprobs}
+            for each in sorted(answer.completions, key=lambda each: each.index)
+        ]
+    after = (*generator.guesses, generator.ring.preemptions)
+    names = ("guessed", "accepted", "preemptions")
+    return {"answers": answers} | {n: b - a for n, a, b in zip(names, before, after, strict=True)}
+
+
+if __name__ == "__main__":
+    plan = json.loads(Path(sys.argv[1]).read_text())
+    with lead_locally(Settings(**plan["settings"]), plan["stages"]) as started:
+        results = {name: run(started, **job) for name, job in plan["jobs"].items()}
+    Path(sys.argv[2]).write_text(json.dumps(results))

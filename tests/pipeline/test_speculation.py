@@ -1,0 +1,212 @@
+"""Guessing changes how many trips an answer takes, and nothing in the answer."""
+
+import itertools
+import json
+import math
+import random
+import re
+from collections import Counter
+
+import jsonschema
+import pytest
+
+from p2p.bench.network import Network
+from tests.pipeline.test_load import SCHEMA, WORDS
+from tests.support import heads, reference
+from tests.support.ranks import EXACT, Ranks
+
+# Among so few tokens, text repeats itself often enough for lookups to be right now and then.
+FEW = [70, 80, 90]
+OF_FEW = "xdxnx"
+SAMPLES = 600
+HEAT = 2.0
+COMPACT = {"backend": "xgrammar", "disable_any_whitespace": True}
+
+
+def greedy_rows(count=16, tokens=40):
+    rng = random.Random(1)
+    shared = " ".join(rng.choices(WORDS, k=40))
+    return [
+        {
+            "id": f"greedy-{n}",
+            "prompt": " ".join([shared[: n % 2 * 999], *rng.choices(WORDS, k=rng.randint(1, 20))]),
+            "max_tokens": rng.choice([1, 2, tokens, tokens]),
+        }
+        for n in range(count)
+    ]
+
+
+def mixed_rows():
+    few = {"allowed_token_ids": FEW}
+    kinds = {
+        "few": few,
+        "seeded": few | {"temperature": 1.5, "seed": 3, "n": 2},
+        "nucleus": {"temperature": 0.7, "top_p": 0.8, "top_k": 5, "seed": 4},
+        "penalised": few | {"frequency_penalty": 0.5, "repetition_penalty": 1.3},
+        "present": {"presence_penalty": 2},
+        "stopped": few | {"stop_token_ids": FEW[:1], "min_tokens": 9},
+        "scored": few | {"logprobs": 2},
+        "schema": {"json_schema": SCHEMA, "max_tokens": 100},
+        "pattern": {"structured_outputs": {"regex": "(ab|abc){12}"}, "temperature": 1, "seed": 5},
+    }
+    return greedy_rows() + [
+        {"id": f"{kind}-{n}", "prompt": " ".join(WORDS[n : n + 6]), "max_tokens": 40} | values
+        for n in range(2)
+        for kind, values in kinds.items()
+    ]
+
+
+def sampled_rows():
+    """Many draws of four tokens, after a prompt that gives a lookup something to go on."""
+    values = {"allowed_token_ids": FEW, "temperature": HEAT, "max_tokens": 4}
+    return [{"id": str(n), "prompt": OF_FEW, "seed": n} | values for n in range(SAMPLES)]
+
+
+def run_jobs(folder, stages, settings, jobs):
+    """`jobs` gives each job's rows, and the draft lengths to draw from."""
+    small = {"dtype": "float32", "max_model_len": 256, "max_num_batched_tokens": 96}
+    # With 20 blocks of 32 tokens, requests are preempted.
+    engine = {"block_size": 32, "num_gpu_blocks_override": 20, "structured_outputs_config": COMPACT}
+    engine |= settings.pop("engine_args", {})
+    plan = {
+        "stages": stages,
+        "settings": small | {"max_num_seqs": 16, "engine_args": engine} | settings,
+        "jobs": {},
+    }
+    with Ranks(folder) as ranks:
+        for name, (rows, lengths) in jobs.items():
+            plan["jobs"][name] = {"prompts": ranks.files(rows, name)[1], "lengths": lengths}
+        (folder / "plan.json").write_text(json.dumps(plan, default=str))
+        ranks.start("plan.json", "results.json", script="tests/pipeline/guessing.py").succeeds()
+    return json.loads((folder / "results.json").read_text())
+
+
+@pytest.fixture(scope="module")
+def by_lookup(tmp_path_factory, model):
+    jobs = {
+        "plain": (mixed_rows(), [0]),
+        "guessing": (mixed_rows(), [0, 1, 3, 16, 16]),
+        "sampled": (sampled_rows(), [4]),
+    }
+    settings = {"model": model("llama"), "speculate": "ngram", "layers": [1, 2, 3]}
+    return run_jobs(tmp_path_factory.mktemp("lookup"), 3, settings, jobs)
+
+
+@pytest.fixture(scope="module")
+def by_model(tmp_path_factory, model):
+    """The model drafts for itself, so a greedy guess is wrong only if the drafter lost track."""
+    jobs = {
+        "asleep": (greedy_rows(), [0]),
+        "woken": (greedy_rows(), [0, 0, 1, 4, 8]),
+        "plain": (mixed_rows(), [0]),
+        "guessing": (mixed_rows(), [0, 1, 3, 8, 8]),
+    }
+    settings = {"model": model("llama"), "draft_model": str(model("llama"))}
+    return run_jobs(tmp_path_factory.mktemp("drafted"), 2, settings, jobs)
+
+
+@pytest.fixture(params=["by_lookup", pytest.param("by_model", marks=pytest.mark.slow)])
+def results(request):
+    return request.getfixturevalue(request.param)
+
+
+def tokens_of(job):
+    return {id_: [each["token_ids"] for each in all_] for id_, all_ in job["answers"].items()}
+
+
+def assert_greedy_as_unsplit(job, folder, rows):
+    for row in rows:
+        expected = reference.greedy(folder, row["prompt"], row["max_tokens"])
+        assert tokens_of(job)[row["id"]] == [expected], row["id"]
+
+
+def test_greedy_answers_are_the_unsplit_models_through_rejections_and_preemption(results, model):
+    job = results["guessing"]
+    assert job["preemptions"] > 0
+    assert 50 < job["accepted"] < job["guessed"] - 50
+    assert_greedy_as_unsplit(job, model("llama"), greedy_rows())
+
+
+def test_seeds_penalties_stops_and_grammars_give_the_same_tokens_with_guesses_as_without(results):
+    assert results["plain"]["guessed"] == 0
+    assert tokens_of(results["guessing"]) == tokens_of(results["plain"])
+    answers = results["guessing"]["answers"]
+    jsonschema.validate(json.loads(answers["schema-0"][0]["text"]), SCHEMA)
+    assert re.fullmatch("(ab|abc){12}", answers["pattern-0"][0]["text"])
+
+
+def test_each_accepted_guess_has_its_logprobs(results):
+    plain, guessing = (results[job]["answers"]["scored-0"][0] for job in ("plain", "guessing"))
+    assert [entry["token_id"] for entry in guessing["logprobs"]] == guessing["token_ids"]
+    expected = [entry["logprob"] for entry in plain["logprobs"]]
+    assert [e["logprob"] for e in guessing["logprobs"]] == pytest.approx(expected, abs=1e-3)
+
+
+def test_sampled_answers_keep_the_models_distribution(by_lookup, model):
+    import torch
+
+    job = by_lookup["sampled"]
+    assert 0.1 * SAMPLES < job["accepted"] < job["guessed"] - 0.1 * SAMPLES
+    seen = Counter(tuple(tokens) for [tokens] in tokens_of(job).values())
+
+    unsplit, _ = reference.load(model("llama"))
+    prompt = reference.encode(model("llama"), OF_FEW)
+    answers = list(itertools.product(range(len(FEW)), repeat=4))
+    with torch.no_grad():
+        logits = unsplit(torch.tensor([prompt + [FEW[i] for i in a] for a in answers])).logits
+    steps = (logits[:, len(prompt) - 1 : -1, FEW] / HEAT).log_softmax(-1)
+    expected = SAMPLES * steps.gather(2, torch.tensor(answers)[..., None]).sum((1, 2)).exp()
+    counts = torch.tensor([seen[tuple(FEW[i] for i in answer)] for answer in answers])
+
+    common = expected >= 5
+    counts, expected = (torch.cat([x[common], x[~common].sum()[None]]) for x in (counts, expected))
+    chi_square, freedom = ((counts - expected) ** 2 / expected).sum(), len(counts) - 1
+    assert freedom >= 20
+    assert chi_square < freedom + 3.5 * math.sqrt(2 * freedom)
+
+
+@pytest.mark.slow
+def test_a_draft_model_that_slept_reads_what_it_missed_even_in_the_prefix_cache(by_model, model):
+    assert by_model["asleep"]["guessed"] == 0
+    assert by_model["woken"]["accepted"] == by_model["woken"]["guessed"] > 100
+    assert_greedy_as_unsplit(by_model["woken"], model("llama"), greedy_rows())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "method, target, stages", [("eagle", "llama", 2), ("eagle3", "qwen3", 3), ("mtp", None, 2)]
+)
+def test_a_head_drafts_on_the_last_stage(method, target, stages, tmp_path, model):
+    config = {"method": method, "num_speculative_tokens": 3}
+    if target is None:
+        whole = heads.build_with_mtp(tmp_path / "model")
+        with Ranks(tmp_path) as ranks:
+            given = ranks.shard(whole, "--num-shards", stages)
+    else:
+        whole = given = model(target)
+        config["model"] = heads.build_eagle(method, tmp_path / "head")
+    rows = greedy_rows(8, 20)
+    settings = {"model": given, "engine_args": {"speculative_config": config}}
+    job = run_jobs(tmp_path, stages, settings, {"heads": (rows, [0, 1, 3, 3])})["heads"]
+    assert job["guessed"] > 50
+    assert_greedy_as_unsplit(job, whole, rows)
+
+
+@pytest.mark.slow
+def test_a_far_ring_chooses_to_guess_and_only_rank_0_needs_the_flag(ranks, model):
+    code = "def area(width, height):\n    return width * height\n\n" * 3
+    row = {"prompt": code, "max_tokens": 48}
+    common = ["--model", model("smol"), "--world-size", 2, "--rendezvous", ranks.folder / "meet"]
+    with Network(2, rtt_s=0.1) as network:
+        flags = [*EXACT, "--speculate", "ngram", *ranks.files([row])]
+        first = ranks.start(*common, *flags, prefix=network.prefix(0))
+        ranks.start(*common, "--rank", 1, prefix=network.prefix(1)).succeeds()
+        assert int(re.search(r"speculation: (\d+) of", first.succeeds().log)[1]) > 24
+    assert ranks.results()[0]["token_ids"] == reference.greedy(model("smol"), code, 48)
+
+
+def test_a_rank_that_was_not_given_the_draft_model_is_named_before_any_weights_load(ranks, model):
+    common = ["--model", model("llama")]
+    for rank in ranks.ring([*common, "--draft-model", model("qwen3")], common):
+        assert re.search(r"--draft-model.*rank 1 has none.*give it to all", rank.fails())
+        assert "loading" not in rank.log
