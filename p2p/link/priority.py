@@ -1,0 +1,22 @@
+"""Lets a thread that works in short spells run as soon as it wakes, beside one that computes."""
+
+import ctypes
+import os
+import platform
+import struct
+
+SLICE_NS = 100_000  # the least that Linux takes
+_SCHED_SETATTR = {"x86_64": 314, "aarch64": 274}
+_ATTRIBUTES = struct.Struct("=IIQiIQQQ")
+
+
+def wake_promptly() -> None:
+    """Ask for short time slices, for this thread and those that it starts.
+
+    That needs no privilege and gives no larger share of the core. Linux before 6.12 ignores it.
+    """
+    number = _SCHED_SETATTR.get(platform.machine())
+    if number and os.sched_getscheduler(0) == os.SCHED_OTHER:
+        nice = os.getpriority(os.PRIO_PROCESS, 0)
+        attributes = _ATTRIBUTES.pack(_ATTRIBUTES.size, os.SCHED_OTHER, 0, nice, 0, SLICE_NS, 0, 0)
+        ctypes.CDLL(None).syscall(ctypes.c_long(number), ctypes.c_long(0), attributes, 0)
