@@ -33,6 +33,7 @@ class Received(Generic[M]):
     sender: int
     message: M
     at: float  # time.perf_counter() on arrival
+    size: int = 0  # of its frame, in bytes
 
 
 class Channel:
@@ -126,7 +127,7 @@ class Channel:
             text = message.reason[:_MAX_REASON_CHARS]
             self.fail("".join(c if c.isprintable() else " " for c in text))
         elif not isinstance(message, Finish) or self._end(message):
-            self._inbox.put(Received(sender, message, arrived))
+            self._inbox.put(Received(sender, message, arrived, len(frame)))
 
     def _on_lost(self, rank: int, reason: str) -> None:
         self.fail(f"rank {rank} is gone: it {reason}.")

@@ -1,11 +1,17 @@
-"""Frames on a byte stream: a mark, a length, and that many bytes. No I/O."""
+"""Frames: a mark, a length, and that many bytes, dealt over a link's connections. No I/O."""
 
+import mmap
 import struct
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Iterable, Iterator
 
 MAX_FRAME_BYTES = 2**30
 MARK = b"p2pF"
 HEADER = struct.Struct("<4sI")
+# QUIC sends ten packets without pacing them, so a frame is cut up only if it is longer.
+BURST_BYTES = 12 * 1024
+MAX_PIECE_BYTES = 512 * 1024
+MAX_EAGER_BYTES = 16 * 2**20
 
 
 class BadFrame(Exception):
@@ -16,44 +22,41 @@ def header(size: int) -> bytes:
     return HEADER.pack(MARK, size)
 
 
-class FrameDecoder:
-    """Memory grows with the bytes that arrive, whatever length a header claims."""
+def size_in(head: bytes | memoryview) -> int:
+    mark, size = HEADER.unpack(head)
+    if mark != MARK:
+        raise BadFrame(f"sent a garbled frame (it starts with {head.hex()})")
+    if size > MAX_FRAME_BYTES:
+        raise BadFrame(f"sent an oversized frame ({size} bytes; the limit is {MAX_FRAME_BYTES})")
+    return size
 
-    def __init__(self) -> None:
-        self._header = b""
-        self._body = bytearray()
-        self.missing = 0
-        self.count = 0  # of the frames that have begun
 
-    def feed(self, data: memoryview) -> Iterator[memoryview]:
-        """The frames that `data` completes, each in a buffer of its own."""
-        while data:
-            if len(self._header) < HEADER.size:
-                wanted = HEADER.size - len(self._header)
-                self._header += data[:wanted]
-                data = data[wanted:]
-                if len(self._header) < HEADER.size:
-                    return
-                self.missing = self._checked_size()
-                self.count += 1
-            piece, data = data[: self.missing], data[self.missing :]
-            self._body += piece
-            self.missing -= len(piece)
-            if not self.missing:
-                frame, self._header, self._body = self._body, b"", bytearray()
-                yield memoryview(frame)
+def room_for(size: int) -> memoryview:
+    """A large frame takes memory only as its bytes arrive, whatever length its header claims."""
+    if size <= MAX_EAGER_BYTES:
+        return memoryview(bytearray(size))
+    return memoryview(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE))
 
-    def end(self) -> None:
-        if self._header:
-            got = len(self._header) + len(self._body)
-            raise BadFrame(f"sent a truncated frame (the stream ended {got} bytes into it)")
 
-    def _checked_size(self) -> int:
-        mark, size = HEADER.unpack(self._header)
-        if mark != MARK:
-            raise BadFrame(f"sent a garbled frame (it starts with {self._header.hex()})")
-        if size > MAX_FRAME_BYTES:
-            raise BadFrame(
-                f"sent an oversized frame ({size} bytes; the limit is {MAX_FRAME_BYTES})"
-            )
-        return size
+def pieces(size: int, connections: int) -> Iterator[tuple[int, int, int]]:
+    """The connection, start and end of each piece of a frame. Its header takes connection 0."""
+    rounds = -(-size // (connections * MAX_PIECE_BYTES))
+    count = min(-(-size // BURST_BYTES), rounds * connections)
+    for number in range(count):
+        yield number % connections, size * number // count, size * (number + 1) // count
+
+
+def deal(parts: Iterable[memoryview], size: int, connections: int) -> list[list[memoryview]]:
+    """What each connection carries of the frame that these parts make."""
+    hands: list[list[memoryview]] = [[] for _ in range(connections)]
+    hands[0].append(memoryview(header(size)))
+    left = deque(parts)
+    for connection, start, end in pieces(size, connections):
+        while start < end:
+            part = left.popleft()
+            if len(part) > end - start:
+                left.appendleft(part[end - start :])
+                part = part[: end - start]
+            hands[connection].append(part)
+            start += len(part)
+    return hands

@@ -9,7 +9,7 @@ import msgspec
 from p2p.link.options import MAX_WORLD_SIZE
 from p2p.link.peers import Peer, printable
 
-VERSION = 1
+VERSION = 2
 MAX_GREETING_BYTES = 256 * 1024
 MAX_FAULT_LETTERS = 1000
 LENGTH = struct.Struct("<I")
@@ -30,8 +30,10 @@ class Greeting(Basics):
 
     # The sender, then each stage after it on the ring, as far as they have answered.
     roster: Annotated[list[Peer], msgspec.Meta(max_length=MAX_WORLD_SIZE)] = []
-    # Asks, or agrees, that this stream carries frames from here on.
+    # Asks, or agrees, that this connection carries frames from here on.
     link: bool = False
+    # Which of the link's connections it is. They are opened in order.
+    number: Number = 0
     # The sender's ring has closed without the caller.
     refused: bool = False
     # Why the sender is stopping.

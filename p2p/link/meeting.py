@@ -22,6 +22,7 @@ from p2p.link.greeting import (
     read_greeting,
     write_greeting,
 )
+from p2p.link.link import Connections
 from p2p.link.options import LinkError, LinkOptions
 from p2p.link.peers import Peer, printable
 from p2p.link.rendezvous import Rendezvous
@@ -43,7 +44,7 @@ class Meeting:
         self,
         options: LinkOptions,
         endpoint: Endpoint,
-        on_link: Callable[[int, iroh.Connection, iroh.BiStream], None],
+        on_link: Callable[[int, Connections], None],
     ) -> None:
         self._options, self._endpoint, self._on_link = options, endpoint, on_link
         self._id = endpoint.describe().id
@@ -51,6 +52,7 @@ class Meeting:
         self._folder = Rendezvous(options.rendezvous, options.rank) if options.rendezvous else None
         self._following: iroh.Connection | None = None
         self._unlinked = options.linked_ranks
+        self._partial: dict[int, Connections] = {}
         self._fault: str | None = None
         self._told: set[str] = set()
         self._largest_world = options.world_size
@@ -88,6 +90,7 @@ class Meeting:
             task.cancel()
         # A cancelled task refers back to us, and the cycle would keep the UDP port bound.
         del self._listener
+        self._partial.clear()
         if self._folder:
             self._folder.withdraw(self._id)
 
@@ -180,15 +183,18 @@ class Meeting:
             await asyncio.sleep(pause_s)
 
     async def _open_link(self, rank: int) -> None:
-        while True:
+        number = 0
+        while rank in self._unlinked:
             connection, _ = await self._endpoint.dial(
                 lambda: self.roster.peer(rank) if self.roster.closed else None, self._note_trouble
             )
             with suppress(*BROKEN):
-                answer, stream = await self._ask(connection, rank, link=True)
+                answer, stream = await self._ask(connection, rank, link=True, number=number)
                 if answer.link:
-                    self._linked(rank, connection, stream)
-                    return
+                    self._connected(rank, number, connection, stream)
+                    number += 1
+                    continue
+            number = 0
             await asyncio.sleep(0.1)
 
     async def _call_once(self, rank: int) -> None:
@@ -217,9 +223,9 @@ class Meeting:
             await asyncio.sleep(0.5)
 
     async def _ask(
-        self, connection: iroh.Connection, rank: int, link: bool = False
+        self, connection: iroh.Connection, rank: int, **fields: Any
     ) -> tuple[Greeting, iroh.BiStream]:
-        question = self._greeting(link=link)
+        question = self._greeting(**fields)
         async with asyncio.timeout(ANSWER_S):
             stream = await connection.open_bi()
             await write_greeting(stream, question)
@@ -263,7 +269,7 @@ class Meeting:
                     answer = self._answer(caller, question)
                     await write_greeting(stream, answer)
                     if answer.link and question.rank in self._unlinked:
-                        self._linked(question.rank, connection, stream)
+                        self._connected(question.rank, question.number, connection, stream)
                         connection = None
                         return
                     await stream.send().finish()
@@ -294,7 +300,8 @@ class Meeting:
             if question.fault:
                 self._told.add(caller)
         expected = rank in self._unlinked - self._options.dialled_ranks
-        if question.link and expected and self.roster.closed and not self._fault:
+        in_turn = question.number in (0, len(self._partial.get(question.rank, ())))
+        if question.link and expected and in_turn and self.roster.closed and not self._fault:
             return self._greeting(link=True)
         return self._greeting(roster=self.roster.shared(self._endpoint.describe()))
 
@@ -310,9 +317,14 @@ class Meeting:
         self._largest_world = max(self._largest_world, theirs.world_size)
         self.fail(greeting.disagreement(self._greeting(), theirs, rank))
 
-    def _linked(self, rank: int, connection: iroh.Connection, stream: iroh.BiStream) -> None:
-        self._on_link(rank, connection, stream)
-        self._unlinked.discard(rank)
+    def _connected(
+        self, rank: int, number: int, connection: iroh.Connection, stream: iroh.BiStream
+    ) -> None:
+        """A caller that starts again from number 0 has given up its earlier connections."""
+        self._partial[rank] = [*self._partial.get(rank, [])[:number], (connection, stream)]
+        if len(self._partial[rank]) == self._options.connections_to(rank):
+            self._on_link(rank, self._partial.pop(rank))
+            self._unlinked.discard(rank)
 
     def _note_stranger(self, caller: str, question: Greeting) -> None:
         """A stranger cannot stop this stage, but it may be a stage that was set up wrongly."""

@@ -14,10 +14,11 @@ import iroh
 
 from p2p.link.endpoint import Endpoint
 from p2p.link.identity import id_of, stage_key
-from p2p.link.link import CLOSED_CLEANLY, Link, LinkStatus, OnFrame, OnLost
+from p2p.link.link import CLOSED_CLEANLY, Connections, Link, LinkStatus, OnFrame, OnLost
 from p2p.link.meeting import Meeting
 from p2p.link.options import LinkError, LinkOptions
 from p2p.link.peers import Peer, check_own_id, parse_peers
+from p2p.link.priority import wake_promptly
 from p2p.link.terminal import Terminal, open_terminal
 
 __all__ = ["CLOSED_CLEANLY", "LinkStatus", "Mesh"]
@@ -138,6 +139,7 @@ class Mesh:
     # The rest runs on the link thread.
 
     def _run_loop(self) -> None:
+        wake_promptly()  # iroh's thread starts from this one, and inherits it
         with self._held:
             self._loop.run_forever()
             self._loop.close()
@@ -175,8 +177,8 @@ class Mesh:
                 self._options.rank,
             )
 
-    def _add_link(self, rank: int, connection: iroh.Connection, stream: iroh.BiStream) -> None:
-        self._links[rank] = Link(self._options, rank, connection, stream, self._frame, self._lost)
+    def _add_link(self, rank: int, connections: Connections) -> None:
+        self._links[rank] = Link(self._options, rank, connections, self._frame, self._lost)
 
     def _frame(self, rank: int, frame: memoryview) -> None:
         if not self._closed:

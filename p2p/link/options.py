@@ -7,6 +7,8 @@ from urllib.parse import urlsplit
 from p2p.errors import P2PError
 
 MAX_WORLD_SIZE = 256
+# iroh keeps 10 MB in flight on a connection at most, and a lost packet slows only its own.
+RING_CONNECTIONS = 4
 
 
 class LinkError(P2PError):
@@ -65,6 +67,11 @@ class LinkOptions:
         """Rank 0 links to every stage, and every stage to its neighbours on the ring."""
         neighbours = {0, self.next_rank, (self.rank - 1) % self.world_size}
         return (set(range(self.world_size)) if self.rank == 0 else neighbours) - {self.rank}
+
+    def connections_to(self, rank: int) -> int:
+        """Activations go between neighbours. Any other link carries only a few calls."""
+        neighbours = (rank - self.rank) % self.world_size in (1, self.world_size - 1)
+        return RING_CONNECTIONS if neighbours else 1
 
     @property
     def dialled_ranks(self) -> set[int]:

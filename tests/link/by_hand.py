@@ -6,11 +6,16 @@ from contextlib import asynccontextmanager
 from p2p.link.endpoint import Endpoint
 from p2p.link.greeting import VERSION, Greeting, read_greeting, write_greeting
 from p2p.link.identity import key_from_seed
-from p2p.link.options import LinkOptions
+from p2p.link.options import RING_CONNECTIONS, LinkOptions
 from p2p.link.peers import Peer
 from tests.link.stages import PATIENCE_S, seed_id
 
 STRANGER = 999
+
+
+async def call(endpoint, stage):
+    peer = Peer(seed_id(stage.options.seed), (f"127.0.0.1:{stage.options.port}",))
+    return (await endpoint.dial(lambda: peer, print))[0]
 
 
 @asynccontextmanager
@@ -18,11 +23,9 @@ async def calling(stage, seed, port=0):
     """Yields our endpoint, and a connection to the stage."""
     options = LinkOptions(0, 2, relay="off", port=port)
     endpoint = await Endpoint.bind(options, key_from_seed(seed))
-    peer = Peer(seed_id(stage.options.seed), (f"127.0.0.1:{stage.options.port}",))
     try:
         async with asyncio.timeout(PATIENCE_S):
-            connection, _ = await endpoint.dial(lambda: peer, print)
-            yield endpoint, connection
+            yield endpoint, await call(endpoint, stage)
     finally:
         await endpoint.inner.close()
 
@@ -44,12 +47,16 @@ async def answer(endpoint, greeting):
 
 @asynccontextmanager
 async def linked_as_rank_0(stage, fields):
-    """Join `stage`, which is rank 1 of 2, and yield the stream that carries frames to it."""
+    """Join `stage`, which is rank 1 of 2, and yield the link's connections."""
     async with calling(stage, fields["seed"], fields["port"]) as (endpoint, connection):
         roster = [Peer(seed_id(fields["seed"])), Peer(seed_id(stage.options.seed))]
         answering = asyncio.create_task(answer(endpoint, Greeting(VERSION, 0, 2, roster)))
-        while not (reply := await ask(connection, link=True))[0].link:
+        while not (await ask(connection, link=True))[0].link:
             await asyncio.sleep(0.02)
+        connections = [connection]
+        for number in range(1, RING_CONNECTIONS):
+            connections.append(await call(endpoint, stage))
+            assert (await ask(connections[-1], link=True, number=number))[0].link
         answering.cancel()
         await asyncio.gather(answering, return_exceptions=True)
-        yield reply[1].send()
+        yield connections

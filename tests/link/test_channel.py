@@ -8,7 +8,7 @@ import pytest
 
 from p2p.link.channel import Channel, RingBroken
 from p2p.link.options import LinkOptions
-from p2p.ring.messages import Abort, Call, Finish, Plan, ProtocolError, Reply
+from p2p.ring.messages import Abort, Call, Finish, Plan, ProtocolError, Reply, encode
 
 
 @pytest.fixture
@@ -35,7 +35,7 @@ def test_a_good_end_is_no_failure_for_a_rank_whose_neighbour_leaves_first(ring):
 
 
 def test_a_garbled_message_stops_every_rank_and_names_its_sender(ring):
-    ring[1]._mesh.send(2, b"\x00\x01\xc1garbled")
+    ring[1]._mesh.send(2, encode(Finish())[0], b"\xc1garbled")
     assert_all_stop(ring, "rank 1 sent rank 2 a bad message")
 
 

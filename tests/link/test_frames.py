@@ -1,22 +1,35 @@
 import asyncio
 import inspect
+import io
 import mmap
 import os
+import random
 import sys
 import threading
-import tracemalloc
 from array import array
 
+import psutil
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from iroh import iroh_ffi
 
-from p2p.link.frames import MAX_FRAME_BYTES, FrameDecoder, header
+from p2p.link.frames import (
+    HEADER,
+    MAX_FRAME_BYTES,
+    MAX_PIECE_BYTES,
+    deal,
+    header,
+    pieces,
+    room_for,
+    size_in,
+)
 from p2p.link.mesh import CLOSED_CLEANLY
 from p2p.link.options import LinkError
 from tests.link.by_hand import linked_as_rank_0
 from tests.link.stages import assert_linked, eventually, ring_options
+
+NOISE = random.Random(0).randbytes(1_600_000)
 
 
 @pytest.fixture
@@ -26,22 +39,27 @@ def pair(start):
     return stages
 
 
-@given(st.lists(st.binary(max_size=40)), st.integers(1, 50))
-def test_frames_come_out_whole_however_the_stream_is_cut(frames, step):
-    stream = memoryview(b"".join(header(len(frame)) + frame for frame in frames))
-    decoder = FrameDecoder()
-    pieces = (stream[at : at + step] for at in range(0, len(stream), step))
-    assert [frame for piece in pieces for frame in decoder.feed(piece)] == frames
-    decoder.end()
+@given(st.lists(st.integers(1, 1_500_000), max_size=4), st.integers(1, 4))
+def test_a_frames_pieces_put_together_what_was_dealt(sizes, connections):
+    parts = [memoryview(NOISE)[number : number + size] for number, size in enumerate(sizes)]
+    streams = [io.BytesIO(b"".join(hand)) for hand in deal(parts, sum(sizes), connections)]
+    frame = room_for(size_in(streams[0].read(HEADER.size)))
+    for connection, start, end in pieces(len(frame), connections):
+        assert streams[connection].readinto(frame[start:end]) == end - start <= MAX_PIECE_BYTES
+    assert bytes(frame) == b"".join(parts)
+    assert not any(stream.read() for stream in streams)
 
 
-def test_a_header_alone_takes_no_memory_for_its_frame():
-    tracemalloc.start()
-    try:
-        assert not list(FrameDecoder().feed(memoryview(header(MAX_FRAME_BYTES) + b"some")))
-        assert tracemalloc.get_traced_memory()[1] < 2**20
-    finally:
-        tracemalloc.stop()
+def test_a_small_frame_takes_one_connection_and_a_large_one_all_alike():
+    assert list(pieces(10_000, 4)) == [(0, 0, 10_000)]
+    assert [end - start for _, start, end in pieces(400_000, 4)] == [100_000] * 4
+
+
+def test_a_header_alone_takes_no_memory_for_a_large_frame():
+    before = psutil.Process().memory_info().rss
+    frame = room_for(MAX_FRAME_BYTES)
+    frame[:4] = b"some"
+    assert psutil.Process().memory_info().rss - before < MAX_FRAME_BYTES / 20
 
 
 def test_parts_of_any_size_and_type_arrive_as_one_writable_frame(pair):
@@ -125,7 +143,8 @@ def test_a_bad_frame_ends_the_link_after_the_good_ones(start, data, fault):
     stage = start(**ring[1])
 
     async def misbehave():
-        async with linked_as_rank_0(stage, ring[0]) as stream:
+        async with linked_as_rank_0(stage, ring[0]) as connections:
+            stream = await connections[0].open_uni()
             await stream.write_all(header(4) + b"good" + data)
             if fault == "truncated":
                 await stream.finish()
@@ -153,5 +172,5 @@ def test_sending_runs_no_python_for_each_byte(pair):
 
 
 def test_irohs_own_write_still_copies_byte_by_byte():
-    """Once this fails, measure whether p2p/link/streams.py is still worth having."""
+    """Once this fails, measure whether p2p/link/calls.py is still worth having."""
     assert "for i, byte in" in inspect.getsource(iroh_ffi._UniffiRustBufferBuilder.write)

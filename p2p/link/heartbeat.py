@@ -1,0 +1,57 @@
+"""What a link's heartbeats carry, and so tell of the round trip and the rate. No I/O."""
+
+import struct
+from collections import deque
+
+# The sender's clock; the last clock that it heard, plus the time since; the rate that it sees.
+BEAT = struct.Struct("<QQQ")
+MAX_RTT_S = 60
+SAMPLES = 30
+QUIET_SAMPLES = 4
+QUIET_BYTES = 64 * 1024  # between two samples: too few to stand in a queue for long
+MIN_TIMED_BYTES = 64 * 1024
+TIMED_BYTES = 8 * 2**20  # the rate is that of about this many bytes
+
+
+class Heartbeat:
+    def __init__(self, rtt_s: float) -> None:
+        self.rtt_s = rtt_s
+        self.bytes_per_s: float | None = None
+        self._samples_s: deque[float] = deque(maxlen=SAMPLES)
+        self._heard: tuple[int, float] | None = None
+        self._quiet = self._traffic_bytes = 0
+        self._timed_bytes = self._timed_s = 0.0
+
+    def beat(self, now: float) -> bytes:
+        echo = min(self._heard[0] + _us(now - self._heard[1]), 2**63) if self._heard else 0
+        rate = self._timed_bytes / self._timed_s if self._timed_s else 0
+        return BEAT.pack(_us(now), echo, int(rate))
+
+    def hear(self, beat: bytes, now: float, traffic_bytes: int) -> None:
+        """Queues only add time, so the least sample counts. On a quiet link old ones go sooner."""
+        if len(beat) != BEAT.size:
+            return
+        clock, echo, rate = BEAT.unpack(beat)
+        self._heard, self.bytes_per_s = (clock, now), float(rate) or None
+        self._quiet = self._quiet + 1 if traffic_bytes - self._traffic_bytes < QUIET_BYTES else 0
+        self._traffic_bytes = traffic_bytes
+        if echo and 0 < (sample_s := now - echo / 1e6) < MAX_RTT_S:
+            self._samples_s.append(sample_s)
+            while len(self._samples_s) > QUIET_SAMPLES <= self._quiet:
+                self._samples_s.popleft()
+            self.rtt_s = min(self._samples_s)
+
+    def change_path(self, rtt_s: float) -> None:
+        self._samples_s.clear()
+        self.rtt_s = rtt_s
+
+    def time_frame(self, size: int, seconds: float) -> None:
+        """Note how long a frame from the peer took, from its first byte to its last."""
+        if size >= MIN_TIMED_BYTES:
+            kept = max(0, 1 - size / TIMED_BYTES)
+            self._timed_bytes = self._timed_bytes * kept + size
+            self._timed_s = self._timed_s * kept + seconds
+
+
+def _us(seconds: float) -> int:
+    return int(seconds * 1e6)
