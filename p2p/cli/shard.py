@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--revision", metavar="REV", help="a branch, tag or commit of a Hub model")
     add("--num-shards", type=int, metavar="N", help="how many stages; bytes are balanced")
     cut = parser.add_mutually_exclusive_group().add_argument
-    cut("--layers", type=_layer_counts, metavar="8,12,10", help="each stage's layer count")
+    cut("--layers", type=layer_counts, metavar="8,12,10", help="each stage's layer count")
     cut("--memory", type=_gibibytes, metavar="24,80", help="cut in proportion to these GiB")
     add("--only", type=int, metavar="I", help="make shard I alone, and download only its tensors")
     add("--dry-run", action="store_true", help="print the plan from headers alone, and stop")
@@ -79,7 +79,7 @@ def _shard_count(args: argparse.Namespace) -> int:
     return count
 
 
-def _layer_counts(text: str) -> tuple[int, ...]:
+def layer_counts(text: str) -> tuple[int, ...]:
     if not re.fullmatch(r" *[0-9]{1,4} *(, *[0-9]{1,4} *)*", text):
         raise argparse.ArgumentTypeError(f"expected layer counts such as 8,12,10, not {text!r}")
     return tuple(map(int, text.split(",")))

@@ -1,0 +1,1 @@
+"""Predicts whether a model fits some devices, and how fast it runs there, from its config."""

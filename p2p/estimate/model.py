@@ -1,0 +1,230 @@
+"""A model's sizes, worked out from its config alone."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from p2p.errors import P2PError
+from p2p.estimate.precision import VALUE_BYTES, Part, Precision, read_precision
+from p2p.shards.architectures import ADDS_RESIDUAL, PASSES_ONE
+from p2p.shards.config import Config, read_config
+from p2p.shards.files import disk_errors
+from p2p.shards.plan import kv_sources
+from p2p.shards.store import Cache, Store, open_store
+
+MAX_SETTING = 2**31
+
+# A scale of two bytes goes with each 32 values.
+_INT8_BYTES = 34 / 32
+# Their MLP has two matrices. That of every other model has a gate as well.
+_UNGATED = "bloom falcon gpt2 gpt_bigcode gpt_neox gptj mpt nemotron opt phi starcoder2"
+_RECURRENT = ("mamba", "ssm_", "linear_conv", "linear_attn", "conv_L", "state_size", "lru_width")
+_WINDOW_KEYS = {"sliding_attention": "sliding_window", "chunked_attention": "attention_chunk_size"}
+_EVERY_NTH_IS_FULL = {"gemma2": 2, "gemma3_text": 6}
+
+
+@dataclass(frozen=True)
+class Matrices:
+    """Weights that a step multiplies by."""
+
+    count: int
+    precision: Precision
+    used: float = 1.0  # the share that one token needs: less than all, of experts
+
+    @property
+    def size(self) -> float:
+        return self.count * self.precision.bits / 8
+
+
+@dataclass(frozen=True)
+class Layer:
+    matrices: tuple[Matrices, ...]
+    kv_bytes: int  # for each token of context
+    kv_heads: int
+    attention_flops: int  # for one token to attend to one other
+    window: int | None
+    owns_kv: bool
+
+    def seen(self, context: float) -> float:
+        return min(context, self.window or context)
+
+
+@dataclass(frozen=True)
+class Model:
+    config: Config
+    precision: Precision
+    layers: tuple[Layer, ...]
+    width: int
+    mlp_width: int  # the widest that a token passes through
+    vocabulary: int
+    context: int | None
+    architecture: str
+
+    @property
+    def head(self) -> Matrices:
+        """The embeddings have the same size."""
+        return Matrices(self.vocabulary * self.width, Precision())
+
+    @cached_property
+    def expert_layers(self) -> frozenset[int]:
+        parts = ((n, part) for n, layer in enumerate(self.layers) for part in layer.matrices)
+        return frozenset(number for number, part in parts if part.used < 1)
+
+    def tables(self, is_first: bool, is_last: bool) -> int:
+        """How many of the embeddings and the head a stage holds."""
+        return 1 if is_first and is_last and not self.config.is_untied else is_first + is_last
+
+    @property
+    def parameters(self) -> int:
+        inner = sum(part.count for layer in self.layers for part in layer.matrices)
+        return inner + self.tables(True, True) * self.head.count
+
+    def activation_bytes(self, int8: bool) -> float:
+        """What one token takes on a link."""
+        is_one = self.architecture in PASSES_ONE or (int8 and self.architecture in ADDS_RESIDUAL)
+        return self.width * (1 if is_one else 2) * (_INT8_BYTES if int8 else VALUE_BYTES)
+
+
+@disk_errors()
+def read_model(name: str, revision: str | None = None, cache_dir: Path | None = None) -> Model:
+    """`name` is a config file, a folder with a model or its shards, or a Hub name."""
+    path = Path(name).expanduser()
+    if path.is_file():
+        sizes = {"config.json": path.stat().st_size}
+        return describe(read_config(_OneFile(name, path, sizes, None)), name)
+    if path.suffix == ".json":
+        raise P2PError(f"there is no file {name}. Give a config.json, a folder or a Hub name.")
+    store = open_store(name, revision, Cache.at(cache_dir), part="shard_0")
+    return describe(read_config(store), store.where("config.json"))
+
+
+class _OneFile(Store):
+    """A config under any name."""
+
+    def where(self, file: str) -> str:
+        return self.name
+
+    def read_whole(self, file: str, limit: int) -> bytes:
+        self.check_size(file, limit)
+        return self.folder.read_bytes()
+
+
+def describe(config: Config, where: str) -> Model:
+    if key := next((key for key in config.text if key.startswith(_RECURRENT)), None):
+        raise P2PError(
+            f'{where} describes recurrent layers ("{key[:40]}"), which the estimate does not '
+            "cover. `p2p shard --dry-run` gives each stage's weights."
+        )
+    reader = _Reader(config, where)
+    names = config.whole.get("architectures")
+    return Model(
+        config,
+        reader.precision,
+        tuple(map(reader.layer, range(config.num_layers))),
+        reader.width,
+        max(reader.mlp_width, reader.chosen * reader.expert_width),
+        reader.need("vocab_size", "padded_vocab_size"),
+        reader.get("max_position_embeddings", "n_positions", "seq_length") or None,
+        str(names[0]) if isinstance(names, list) and names else "",
+    )
+
+
+class _Reader:
+    """Reads a layer's sizes in the spellings that models use."""
+
+    def __init__(self, config: Config, where: str) -> None:
+        self.config, self.where = config, where
+        self.kind = str(config.text.get("model_type"))
+        self.precision = read_precision(config, where)
+        self.borrowers = kv_sources(config)
+        self.width = self.need("hidden_size", "n_embd", "d_model")
+        self.heads = self.need("num_attention_heads", "n_head", "n_heads")
+        inner = self.get("intermediate_size", "n_inner", "ffn_dim", "ffn_hidden_size")
+        self.mlp_width = self.get("intermediate_size_mlp") or inner or 4 * self.width
+        self.experts = self.get("num_experts", "num_local_experts", "n_routed_experts")
+        self.chosen = self.experts and self.need("num_experts_per_tok", "experts_per_token")
+        self.expert_width = self.get("moe_intermediate_size") or inner or self.mlp_width
+
+    def get(self, *keys: str) -> int:
+        """The first of these settings that is above zero, or zero."""
+        for key in keys:
+            value = self.config.text.get(key) or 0
+            if type(value) is not int or value > MAX_SETTING:
+                raise P2PError(
+                    f'{self.where}: "{key}" is {repr(value)[:40]}, but the estimate needs one '
+                    f"whole number up to {MAX_SETTING}, without quotes."
+                )
+            if value > 0:
+                return value
+        return 0
+
+    def need(self, *keys: str) -> int:
+        if value := self.get(*keys):
+            return value
+        raise P2PError(f'{self.where} does not give "{keys[0]}". Add it to a copy of the file.')
+
+    def layer(self, number: int) -> Layer:
+        weights, kv_values, kv_heads, flops = self._attention()
+        per_unit = self.width * (2 if self.kind in _UNGATED.split() else 3)
+        counts: dict[Part, int] = {"attention": weights, "mlp": per_unit * self.mlp_width}
+        if self._has_experts(number):
+            shared = self.get("n_shared_experts") or self.kind == "llama4_text"
+            width = self.get("shared_expert_intermediate_size") or shared * self.expert_width
+            counts["mlp"] = per_unit * width + self.width * self.experts
+            counts["experts"] = per_unit * self.expert_width * self.experts
+        matrices = tuple(
+            Matrices(
+                count,
+                self.precision.of(number, part),
+                min(1.0, self.chosen / self.experts) if part == "experts" else 1.0,
+            )
+            for part, count in counts.items()
+        )
+        owns_kv = number not in self.borrowers
+        return Layer(
+            matrices, kv_values * VALUE_BYTES, kv_heads, flops, self._window(number), owns_kv
+        )
+
+    def _attention(self) -> tuple[int, int, int, int]:
+        """Weights, KV values for each token, KV heads, and operations for a pair of tokens."""
+        width, heads = self.width, self.heads
+        if latent := self.get("kv_lora_rank"):
+            rotary, plain = self.get("qk_rope_head_dim"), self.need("qk_nope_head_dim")
+            value, rank = self.need("v_head_dim"), self.get("q_lora_rank")
+            queries = heads * (plain + rotary)
+            weights = rank * (width + queries) if rank else width * queries
+            weights += width * (latent + rotary + heads * value) + latent * heads * (plain + value)
+            return weights, latent + rotary, 1, 2 * heads * (2 * latent + rotary)
+        size = self.get("head_dim") or max(1, width // heads)
+        kv_heads = self.get("num_key_value_heads", "multi_query_group_num", "num_kv_heads") or heads
+        text = self.config.text
+        if text.get("multi_query") and not text.get("new_decoder_architecture"):
+            kv_heads = 1
+        return (
+            2 * width * size * (heads + kv_heads),
+            2 * kv_heads * size,
+            kv_heads,
+            4 * heads * size,
+        )
+
+    def _has_experts(self, number: int) -> bool:
+        dense: Any = self.config.text.get("mlp_only_layers")
+        step = self.get("decoder_sparse_step", "interleave_moe_layer_step") or 1
+        return (
+            self.experts > 0
+            and number >= self.get("first_k_dense_replace")
+            and (number + 1) % step == 0
+            and not (isinstance(dense, list) and number in dense)
+        )
+
+    def _window(self, number: int) -> int | None:
+        if kinds := self.config.per_layer("layer_types"):
+            key = _WINDOW_KEYS.get(kinds[number])
+            return (key and self.get(key)) or None
+        if self.config.text.get("use_sliding_window") is False:
+            return None
+        period = self.config.number("sliding_window_pattern") or _EVERY_NTH_IS_FULL.get(self.kind)
+        if number < self.get("max_window_layers") or (period and (number + 1) % period == 0):
+            return None
+        return self.get("sliding_window") or None
