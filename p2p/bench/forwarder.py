@@ -51,7 +51,7 @@ def address(host: int) -> str:
 class Clump:
     left_from: float
     due: float
-    batches: list[tuple[int, bytes]]  # each with its target
+    runs: list[tuple[int, list[bytes]]]  # a target, and batches that reach it as one
 
 
 class Uplink:
@@ -93,9 +93,12 @@ class Uplink:
         last = self.flying[-1] if self.flying else None
         if last and (due <= last.due or (leaves > now and self.free_at - last.left_from < CLUMP_S)):
             last.due = max(due, last.due)
-            last.batches.append((target, batch))
+            if packets.joins(last.runs[-1][1], batch):
+                last.runs[-1][1].append(batch)
+            else:
+                last.runs.append((target, [batch]))
         else:
-            self.flying.append(Clump(leaves, due, [(target, batch)]))
+            self.flying.append(Clump(leaves, due, [(target, [batch])]))
 
 
 class Forwarder:
@@ -153,6 +156,6 @@ class Forwarder:
         flying = uplink.flying
         while flying and flying[0].due <= time.monotonic():
             with suppress(OSError):  # a host has taken its device down
-                for target, batch in flying.popleft().batches:
-                    os.write(self._devices[target], batch)
+                for target, run in flying.popleft().runs:
+                    os.writev(self._devices[target], packets.joined(run))
         return len(flying)
