@@ -17,9 +17,10 @@ from p2p.errors import P2PError
 log = logging.getLogger(__name__)
 
 # How long a transport takes to learn a new link. Linux's BBR trusts a short round trip for 10 s.
-_SETTLE_S = 2.5
+_SETTLE_S = 4.5
 _TCP_SETTLE_S = 11
-_IDLE_SHARE_WORTH_A_WARNING = 0.03
+# Of a core. A stage that waits takes about half of this, for gloo's polling and its heartbeats.
+_IDLE_SHARE_OF_A_STAGE = 0.035
 
 
 def interleave(
@@ -105,14 +106,17 @@ class Lab:
         try:
             if case.link not in (None, running.link):
                 self._settle(running, case)
-            before_s = sum(other.cpu_s() for other in idle)
+            before_s = {other: other.cpu_s() for other in idle}
             run = running.run(workload, case.depth, self.timeout_s)
         except P2PError as error:
             self._give_up(case.system, error)
             raise
-        idle_s = sum(other.cpu_s() for other in idle) - before_s
-        if idle_s > max(0.1, _IDLE_SHARE_WORTH_A_WARNING * run.elapsed_s):
-            log.warning("%s: idle systems used %.1f s of CPU meanwhile", case, idle_s)
+        used_s = {other.system.name: other.cpu_s() - before_s[other] for other in idle}
+        idle_s = sum(used_s.values())
+        stages = sum(other.system.stages for other in idle)
+        if idle_s > 0.1 + _IDLE_SHARE_OF_A_STAGE * stages * run.elapsed_s:
+            most = max(used_s, key=used_s.__getitem__)
+            log.warning("%s: idle systems used %.1f s of CPU, above all %s", case, idle_s, most)
         return replace(run, idle_cpu_s=idle_s)
 
     def _settle(self, running: Running, case: Case) -> None:
