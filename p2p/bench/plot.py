@@ -14,24 +14,24 @@ from p2p.bench.runs import Spread
 _OURS, _BASELINE, _MISSED = "#1f6fb2", "#9aa3ab", "#c8553d"
 _FONT_SIZE = 8
 _DPI = 110
+_LONGEST = 2.5  # times its target: a longer bar would leave the others too short to read
 
 
 def draw_cases(results: Sequence[Measured], path: Path) -> None:
     """A row for each case, and a panel for each figure."""
-    figure = Figure(figsize=(15, 1.2 + 0.3 * len(results)), layout="constrained")
-    rate, first, token, sent, busy, memory = figure.subplots(1, 6, sharey=True)
+    figure = Figure(figsize=(16, 1.2 + 0.3 * len(results)), layout="constrained")
+    rate, first, token, p99, sent, busy, memory = figure.subplots(1, 7, sharey=True)
     found = [report.figures(result.runs) for result in results]
     colours = [_colour(result) for result in results]
     for axes, name, title, scale in (
         (rate, "tokens_per_s", "Tokens per second", 1),
         (first, "first_token_s", "First token, ms", 1e3),
-        (token, "token_s", "Time per token, ms (| is p99)", 1e3),
+        (token, "token_s", "Token, median, ms", 1e3),
+        (p99, "token_p99_s", "Token, p99, ms", 1e3),
         (sent, "bytes_per_token", "Bytes per token", 1),
     ):
         _bars(axes, title, [each.get(name) for each in found], colours, scale)
-    for row, (result, each) in enumerate(zip(results, found, strict=True)):
-        if p99 := each.get("token_p99_s"):
-            token.plot(p99.median * 1e3, row, "k|")
+    for row, result in enumerate(results):
         for axes, stages in (
             (busy, [100 * share for share in report.busy_shares(result.runs)]),
             (memory, [peak / 1e6 for peak in report.peak_bytes(result.runs)]),
@@ -40,8 +40,8 @@ def draw_cases(results: Sequence[Measured], path: Path) -> None:
                 height = 0.8 / len(stages)
                 top = row - 0.4 + stage * height
                 axes.barh(top, value, 0.85 * height, align="edge", color=colours[row])
-    _dress(busy, "Each stage's busy share, %")
-    _dress(memory, "Each stage's peak memory, MB")
+    _dress(busy, "Busy, % by stage")
+    _dress(memory, "Peak MB by stage")
     _label(rate, [str(result.case) for result in results])
     figure.savefig(path, dpi=_DPI)
 
@@ -62,7 +62,10 @@ def draw_targets(outcomes: Sequence[Outcome], results: Sequence[Measured], path:
         names = [(result.case.name, str(result.case.link or "")) for result in peers]
         _label(panels[0], ["; ".join(filter(None, name)) for name in names])
     colours = [_OURS if outcome.met else _MISSED for outcome in outcomes]
-    _bars(panels[-1], "Against the target: 1 or more meets it", map(_margin, outcomes), colours)
+    texts = [f"{row[2].split()[0]}  ({row[1]})" for row in map(report.outcome_row, outcomes)]
+    title = "Measured (target); a bar past the line meets it"
+    _bars(panels[-1], title, map(_margin, outcomes), colours, texts=texts)
+    panels[-1].set_xticks([])
     panels[-1].axvline(1, color="black", linewidth=0.8)
     _label(panels[-1], [outcome.case for outcome in outcomes])
     figure.savefig(path, dpi=_DPI)
@@ -73,9 +76,8 @@ def _margin(outcome: Outcome) -> Spread | None:
         return None
     values = (outcome.measured.least, outcome.measured.median, outcome.measured.most)
     if outcome.at_most:
-        # A figure near zero would stretch the axis until no other bar could be read.
-        return Spread.of(outcome.goal / max(value, outcome.goal / 3) for value in values)
-    return Spread.of(value / outcome.goal for value in values)
+        return Spread.of(outcome.goal / max(value, outcome.goal / _LONGEST) for value in values)
+    return Spread.of(min(value / outcome.goal, _LONGEST) for value in values)
 
 
 def _colour(result: Measured) -> str:
@@ -90,6 +92,7 @@ def _bars(
     spreads: Iterable[Spread | None],
     colours: Sequence[str],
     scale: float = 1,
+    texts: Sequence[str] | None = None,
 ) -> None:
     for row, spread in enumerate(spreads):
         if spread is None:
@@ -97,8 +100,11 @@ def _bars(
         median, least, most = (scale * x for x in (spread.median, spread.least, spread.most))
         axes.barh(row, median, 0.7, color=colours[row])
         axes.plot([least, most], [row, row], color="black", linewidth=0.8)
-        axes.text(most, row, f"  {report.number(median)}", va="center", fontsize=_FONT_SIZE - 1)
-    axes.margins(x=0.18)
+        text = texts[row] if texts else report.number(median)
+        axes.text(
+            max(most, 1) if texts else most, row, f"  {text}", va="center", fontsize=_FONT_SIZE - 1
+        )
+    axes.margins(x=0.25)
     _dress(axes, title)
 
 

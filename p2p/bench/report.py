@@ -4,7 +4,8 @@ import os
 import platform
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from importlib.metadata import version
 from pathlib import Path
@@ -183,10 +184,15 @@ class Report:
 
     def save(self) -> None:
         record = msgspec.json.format(msgspec.json.encode(self.record()), indent=1)
-        try:
-            self.folder.mkdir(parents=True, exist_ok=True)
+        with self.writing():
             write_whole(self.folder / "results.json", record + b"\n")
             write_whole(self.folder / "results.md", self.text().encode())
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            yield
         except OSError as error:
             raise P2PError(
                 f"cannot write to {self.folder} ({error.strerror}). Choose another --output."

@@ -148,7 +148,7 @@ class Targets:
         size = "int8 activations: bytes against exact"
         return [
             Row(size, 0.55, lambda: ([found()["bytes_ratio"]], "against 16 bits"), at_most=True),
-            Row("int8 activations: top-1 agreement, %", 99, lambda: judges.int8_agreement(found())),
+            Row("int8: top-1 agreement in float32, %", 99, lambda: judges.int8_agreement(found())),
         ]
 
     def scale(self) -> list[Row]:

@@ -5,6 +5,7 @@ import itertools
 import logging
 import math
 import os
+import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -77,14 +78,13 @@ def run(args: argparse.Namespace) -> None:
     else:
         work = _emulated(args, settings, report)
 
-    report.save()
+    with report.writing(), tempfile.TemporaryFile(dir=report.folder):
+        pass  # better to learn now than after the runs
     try:
         work()
     finally:
-        print(report.text(), end="")
-        report.save()
-        _draw(report)
-        log.info("the results are in %s", report.folder)
+        if report.outcomes or any(result.runs or result.error for result in report.results):
+            _publish(report)
     failed = sum(result.error is not None for result in report.results)
     if failed or any(outcome.measured is None for outcome in report.outcomes):
         raise P2PError("not everything could be measured. The tables say why.")
@@ -192,13 +192,21 @@ def _refuse(args: argparse.Namespace, names: tuple[str, ...], why: str) -> None:
         raise P2PError(f"{why}. Leave out --{given[0].replace('_', '-')}.")
 
 
-def _draw(report: Report) -> None:
+def _publish(report: Report) -> None:
+    try:
+        report.save()
+    finally:
+        print(report.text(), end="", flush=True)
     from p2p.bench import plot  # matplotlib takes a second to import
 
-    if results := [result for result in report.results if result.runs]:
-        plot.draw_cases(results, report.folder / "cases.png")
-    if report.outcomes:
-        plot.draw_targets(report.outcomes, results, report.folder / "targets.png")
+    with report.writing():
+        for name in ("cases.png", "targets.png"):
+            (report.folder / name).unlink(missing_ok=True)
+        if results := [result for result in report.results if result.runs]:
+            plot.draw_cases(results, report.folder / "cases.png")
+        if report.outcomes:
+            plot.draw_targets(report.outcomes, results, report.folder / "targets.png")
+    log.info("the results are in %s", report.folder)
 
 
 def _one(least: float, most: float, kind: type = float) -> Callable[[str], Any]:

@@ -64,3 +64,7 @@ def test_lists_that_would_run_for_days_are_refused(refusal):
 
 def test_a_cut_that_does_not_fit_the_model_is_refused(refusal, smol):
     assert "30 layers" in refusal(f"--model {smol} --layers 15,16")
+
+
+def test_an_output_folder_that_cannot_be_made_is_refused_before_the_runs(refusal, smol):
+    assert "cannot write to /dev/null/out" in refusal(f"--model {smol} --output /dev/null/out")
