@@ -16,12 +16,13 @@ from p2p.errors import P2PError
 
 MAX_HOSTS = 250
 MIN_QUEUE_S = 0.1
-# Waking costs more than copying. So packets that follow each other without a gap arrive in clumps
-# of up to this long, when the last of them is due.
+# Waking costs more than copying. So packets in a stream arrive in clumps of up to this long, when
+# the last of them is due. A stream has no gaps, or has many clumps under way.
 CLUMP_S = 0.001
-# With this many clumps under way, the forwarder wakes once in a tick at most.
-BUSY_CLUMPS = 64
-TICK_S = 0.0004
+STREAM_CLUMPS = 16
+# With this many clumps under way in all, the forwarder wakes once in a tick at most.
+BUSY_CLUMPS = 32
+TICK_S = 0.0005
 MAX_READS = 512
 
 
@@ -51,7 +52,7 @@ def address(host: int) -> str:
 class Clump:
     left_from: float
     due: float
-    runs: list[tuple[int, list[bytes]]]  # a target, and batches that reach it as one
+    batches: list[tuple[int, bytes]]  # each with its target
 
 
 class Uplink:
@@ -91,14 +92,12 @@ class Uplink:
         if shape.jitter_s:
             due += shape.jitter_s * self._random() ** (1 / count)  # the latest of `count` draws
         last = self.flying[-1] if self.flying else None
-        if last and (due <= last.due or (leaves > now and self.free_at - last.left_from < CLUMP_S)):
+        streaming = leaves > now or len(self.flying) > STREAM_CLUMPS
+        if last and (due <= last.due or (streaming and self.free_at - last.left_from < CLUMP_S)):
             last.due = max(due, last.due)
-            if packets.joins(last.runs[-1][1], batch):
-                last.runs[-1][1].append(batch)
-            else:
-                last.runs.append((target, [batch]))
+            last.batches.append((target, batch))
         else:
-            self.flying.append(Clump(leaves, due, [(target, [batch])]))
+            self.flying.append(Clump(leaves, due, [(target, batch)]))
 
 
 class Forwarder:
@@ -156,6 +155,6 @@ class Forwarder:
         flying = uplink.flying
         while flying and flying[0].due <= time.monotonic():
             with suppress(OSError):  # a host has taken its device down
-                for target, run in flying.popleft().runs:
-                    os.writev(self._devices[target], packets.joined(run))
+                for target, batch in flying.popleft().batches:
+                    os.write(self._devices[target], batch)
         return len(flying)

@@ -75,19 +75,19 @@ def _rate(
     most: int,
     seconds: float,
 ) -> float:
-    """Bytes a second at the receiver, over the last two thirds of the frames.
+    """Bytes a second, from the first byte's sending to the last one's arrival.
 
     The frames under way grow to `most` as answers come, so that a poor link is soon done too.
     """
-    frame, sent, end = bytes(size), 0, time.monotonic() + seconds
-    arrivals: list[float] = []
-    while sent > len(arrivals) or not sent:
-        while time.monotonic() < end and sent - len(arrivals) < min(8 + len(arrivals), most):
+    frame, began = bytes(size), time.monotonic()
+    sent = arrived = 0
+    while sent > arrived or not sent:
+        while time.monotonic() < began + seconds and sent - arrived < min(8 + arrived, most):
             send(frame)
             sent += 1
-        arrivals.append(arrival())
-    timed = arrivals[len(arrivals) // 3 :]
-    return size * (len(timed) - 1) / (timed[-1] - timed[0])
+        last = arrival()
+        arrived += 1
+    return size * sent / (last - began)
 
 
 def _take_tcp(server: socket.socket) -> None:
