@@ -1,4 +1,4 @@
-"""Frames: a mark, a length, and that many bytes, dealt over a link's connections. No I/O."""
+"""Frames: a mark, a length, a width, and the bytes, dealt over that many connections. No I/O."""
 
 import mmap
 import struct
@@ -7,9 +7,7 @@ from collections.abc import Iterable, Iterator
 
 MAX_FRAME_BYTES = 2**30
 MARK = b"p2pF"
-HEADER = struct.Struct("<4sI")
-# QUIC sends ten packets without pacing them, so a frame is cut up only if it is longer.
-BURST_BYTES = 12 * 1024
+HEADER = struct.Struct("<4sIB")
 MAX_PIECE_BYTES = 512 * 1024
 MAX_EAGER_BYTES = 16 * 2**20
 
@@ -18,17 +16,17 @@ class BadFrame(Exception):
     """The peer's fault. The message reads on from the peer's name."""
 
 
-def header(size: int) -> bytes:
-    return HEADER.pack(MARK, size)
+def header(size: int, width: int = 1) -> bytes:
+    return HEADER.pack(MARK, size, width)
 
 
-def size_in(head: bytes | memoryview) -> int:
-    mark, size = HEADER.unpack(head)
-    if mark != MARK:
+def size_and_width(head: bytes | memoryview, connections: int) -> tuple[int, int]:
+    mark, size, width = HEADER.unpack(head)
+    if mark != MARK or not 1 <= width <= connections:
         raise BadFrame(f"sent a garbled frame (it starts with {head.hex()})")
     if size > MAX_FRAME_BYTES:
         raise BadFrame(f"sent an oversized frame ({size} bytes; the limit is {MAX_FRAME_BYTES})")
-    return size
+    return size, width
 
 
 def room_for(size: int) -> memoryview:
@@ -38,20 +36,19 @@ def room_for(size: int) -> memoryview:
     return memoryview(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE))
 
 
-def pieces(size: int, connections: int) -> Iterator[tuple[int, int, int]]:
+def pieces(size: int, width: int) -> Iterator[tuple[int, int, int]]:
     """The connection, start and end of each piece of a frame. Its header takes connection 0."""
-    rounds = -(-size // (connections * MAX_PIECE_BYTES))
-    count = min(-(-size // BURST_BYTES), rounds * connections)
+    count = -(-size // (width * MAX_PIECE_BYTES)) * width
     for number in range(count):
-        yield number % connections, size * number // count, size * (number + 1) // count
+        yield number % width, size * number // count, size * (number + 1) // count
 
 
-def deal(parts: Iterable[memoryview], size: int, connections: int) -> list[list[memoryview]]:
+def deal(parts: Iterable[memoryview], size: int, width: int) -> list[list[memoryview]]:
     """What each connection carries of the frame that these parts make."""
-    hands: list[list[memoryview]] = [[] for _ in range(connections)]
-    hands[0].append(memoryview(header(size)))
+    hands: list[list[memoryview]] = [[] for _ in range(width)]
+    hands[0].append(memoryview(header(size, width)))
     left = deque(parts)
-    for connection, start, end in pieces(size, connections):
+    for connection, start, end in pieces(size, width):
         while start < end:
             part = left.popleft()
             if len(part) > end - start:

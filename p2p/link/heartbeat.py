@@ -6,6 +6,7 @@ from collections import deque
 # The sender's clock; the last clock that it heard, plus the time since; the rate that it sees.
 BEAT = struct.Struct("<QQQ")
 MAX_RTT_S = 60
+BACKED_UP_S = 0.01  # beats that are heard closer together have waited for us
 SAMPLES = 30
 QUIET_SAMPLES = 4
 QUIET_BYTES = 64 * 1024  # between two samples: too few to stand in a queue for long
@@ -14,13 +15,20 @@ TIMED_BYTES = 8 * 2**20  # the rate is that of about this many bytes
 
 
 class Heartbeat:
-    def __init__(self, rtt_s: float) -> None:
-        self.rtt_s = rtt_s
+    def __init__(self) -> None:
+        self.smoothed_rtt_s = 0.0  # QUIC's own, which is slow to change and counts queues
+        self._least_s: float | None = None
         self.bytes_per_s: float | None = None
         self._samples_s: deque[float] = deque(maxlen=SAMPLES)
         self._heard: tuple[int, float] | None = None
         self._quiet = self._traffic_bytes = 0
         self._timed_bytes = self._timed_s = 0.0
+
+    @property
+    def rtt_s(self) -> float:
+        """A held GIL makes heartbeats late, but not QUIC's acknowledgements: they set a limit."""
+        least_s = self._least_s
+        return min(least_s, 2 * self.smoothed_rtt_s + 0.001) if least_s else self.smoothed_rtt_s
 
     def beat(self, now: float) -> bytes:
         echo = min(self._heard[0] + _us(now - self._heard[1]), 2**63) if self._heard else 0
@@ -32,18 +40,21 @@ class Heartbeat:
         if len(beat) != BEAT.size:
             return
         clock, echo, rate = BEAT.unpack(beat)
+        backed_up = self._heard is not None and now - self._heard[1] < BACKED_UP_S
         self._heard, self.bytes_per_s = (clock, now), float(rate) or None
+        if backed_up:
+            return
         self._quiet = self._quiet + 1 if traffic_bytes - self._traffic_bytes < QUIET_BYTES else 0
         self._traffic_bytes = traffic_bytes
         if echo and 0 < (sample_s := now - echo / 1e6) < MAX_RTT_S:
             self._samples_s.append(sample_s)
             while len(self._samples_s) > QUIET_SAMPLES <= self._quiet:
                 self._samples_s.popleft()
-            self.rtt_s = min(self._samples_s)
+            self._least_s = min(self._samples_s)
 
-    def change_path(self, rtt_s: float) -> None:
+    def change_path(self) -> None:
         self._samples_s.clear()
-        self.rtt_s = rtt_s
+        self._least_s = None
 
     def time_frame(self, size: int, seconds: float) -> None:
         """Note how long a frame from the peer took, from its first byte to its last."""

@@ -75,6 +75,7 @@ class Job:
             try:
                 self._run(self._steps)
             except Exception as error:
+                self._steps.close()  # or the traceback would keep its streams, and so the port
                 self._steps = None
                 fault = None if isinstance(error, StopIteration) else error
                 self._loop.call_soon_threadsafe(self._on_end, fault)

@@ -20,7 +20,7 @@ from p2p.link.options import LinkError, LinkOptions
 from p2p.link.peers import printable
 from p2p.link.receiver import receive
 from p2p.link.streams import Inlet, Outlet, Padding
-from p2p.link.windows import Path, Windows
+from p2p.link.windows import PACKET_BYTES, Path, Windows, burst_bytes
 
 log = logging.getLogger(__name__)
 
@@ -61,13 +61,15 @@ class Link:
         self._sending = threading.Lock()
         self._open = True
         self._ended = asyncio.Event()
-        self._heartbeat, self._windows = Heartbeat(0), Windows(time.monotonic())
+        self._heartbeat, self._windows = Heartbeat(), Windows(time.monotonic())
         self._paths: list[Path] = []
+        self._burst_bytes = PACKET_BYTES
         self._direct: bool | None = None
         self._logged_rtt_s = 0.0
         self._inlets = [Inlet(connection) for connection in self._connections]
         self._outlets = [Outlet(connection, self._broken) for connection in self._connections]
-        self._paddings = [Padding(stream, self._broken) for _, stream in connections]
+        on_ring = len(connections) > 1
+        self._paddings = [Padding(stream, self._broken) for _, stream in connections if on_ring]
         deliver = functools.partial(on_frame, rank)
         self._jobs = [
             Job(receive(self._inlets, deliver, self._heartbeat.time_frame), self._received_all),
@@ -88,9 +90,10 @@ class Link:
                 f"a message of {size} bytes for rank {self._rank} is over the limit of "
                 f"{MAX_FRAME_BYTES}. Lower max_num_batched_tokens."
             )
-        hands = frames.deal(views, size, len(self._outlets))
+        width = min(1 + size // self._burst_bytes, len(self._outlets))
+        hands = frames.deal(views, size, width)
         with self._sending:
-            for outlet, hand in zip(self._outlets, hands, strict=True):
+            for outlet, hand in zip(self._outlets, hands, strict=False):
                 if hand and self._open:
                     outlet.write(hand, at_once=size <= AT_ONCE_BYTES)
 
@@ -125,10 +128,11 @@ class Link:
             return
         self._open = False
         self._ended.set()
-        for job in self._jobs:
-            job.close()
         for connection in self._connections:
             connection.close(0, f"rank {self._rank} {reason}".encode())
+        # Only now: a job's streams end with it, which the peer would take for a clean close.
+        for job in self._jobs:
+            job.close()
         for task in self._tasks:
             task.cancel()
         self._on_lost(self._rank, reason)
@@ -183,10 +187,12 @@ class Link:
         self._paths = paths
         direct = all(path.direct for path in paths)
         switched, self._direct = direct != self._direct, direct
+        self._heartbeat.smoothed_rtt_s = paths[0].rtt_s
         if switched:
-            self._heartbeat.change_path(min(path.rtt_s for path in paths))
+            self._heartbeat.change_path()
             self._windows.change_path()
         rtt_s = self._heartbeat.rtt_s
+        self._burst_bytes = burst_bytes(paths, rtt_s)
         low, high = sorted((rtt_s, self._logged_rtt_s))
         if switched or high > 2 * low + 0.02:
             self._logged_rtt_s = rtt_s

@@ -23,9 +23,9 @@ def receive(
     while got := (yield from inlets[0].read_into(head)):
         began = round_began = time.monotonic()
         yield from _fill(inlets[0], head[got:], got, began)
-        size = frames.size_in(head)
+        size, width = frames.size_and_width(head, len(inlets))
         frame = frames.room_for(size)
-        for connection, start, end in frames.pieces(size, len(inlets)):
+        for connection, start, end in frames.pieces(size, width):
             if connection == 0:
                 round_began = time.monotonic()
             yield from _fill(inlets[connection], frame[start:end], HEADER.size + start, round_began)

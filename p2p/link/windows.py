@@ -8,6 +8,8 @@ more waits to be sent, which is never so for a lone frame that it can hold.
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+PACKET_BYTES = 1200
+MAX_BURST_BYTES = 256 * 1024
 # From a window of this rate's worth, the pacer lets a connection send ten packets at once.
 LOW_BYTES_PER_S = 1.5e6
 WANTED_BYTES_PER_S = 2.5e6
@@ -30,6 +32,16 @@ class Path:
     window_bytes: int
     sent_bytes: int
     losses: int
+
+
+def burst_bytes(paths: Sequence[Path], rtt_s: float) -> int:
+    """How much each connection sends at once, before its pacer holds the rest back.
+
+    That is 2 ms of its window, or if it is more, 10 ms of it up to ten packets.
+    """
+    bytes_per_s = min(path.window_bytes for path in paths) / max(rtt_s, 1e-4)
+    burst = max(0.002 * bytes_per_s, min(0.01 * bytes_per_s, 10 * PACKET_BYTES))
+    return int(min(max(burst, PACKET_BYTES), MAX_BURST_BYTES))
 
 
 class Windows:

@@ -45,18 +45,34 @@ async def answer(endpoint, greeting):
         await write_greeting(stream, greeting)
 
 
+async def open_link(endpoint, stage, connection, **fields):
+    """Each connection with its greeting's stream, which ends when it is dropped."""
+    while not (reply := await ask(connection, link=True, **fields))[0].link:
+        await asyncio.sleep(0.02)
+    link = [(connection, reply[1])]
+    for number in range(1, RING_CONNECTIONS):
+        connection = await call(endpoint, stage)
+        link.append((connection, (await ask(connection, link=True, number=number, **fields))[1]))
+    return link
+
+
 @asynccontextmanager
-async def linked_as_rank_0(stage, fields):
-    """Join `stage`, which is rank 1 of 2, and yield the link's connections."""
-    async with calling(stage, fields["seed"], fields["port"]) as (endpoint, connection):
-        roster = [Peer(seed_id(fields["seed"])), Peer(seed_id(stage.options.seed))]
-        answering = asyncio.create_task(answer(endpoint, Greeting(VERSION, 0, 2, roster)))
-        while not (await ask(connection, link=True))[0].link:
-            await asyncio.sleep(0.02)
-        connections = [connection]
-        for number in range(1, RING_CONNECTIONS):
-            connections.append(await call(endpoint, stage))
-            assert (await ask(connections[-1], link=True, number=number))[0].link
+async def playing_rank_0(endpoint, stage, fields):
+    """Meanwhile `stage`, which is rank 1 of 2, finds the ring closed."""
+    roster = [Peer(seed_id(fields["seed"])), Peer(seed_id(stage.options.seed))]
+    answering = asyncio.create_task(answer(endpoint, Greeting(VERSION, 0, 2, roster)))
+    try:
+        yield
+    finally:
         answering.cancel()
         await asyncio.gather(answering, return_exceptions=True)
-        yield connections
+
+
+@asynccontextmanager
+async def linked_as_rank_0(stage, fields):
+    """Join `stage`, and yield the link's connections."""
+    async with calling(stage, fields["seed"], fields["port"]) as (endpoint, connection):
+        async with playing_rank_0(endpoint, stage, fields):
+            link = await open_link(endpoint, stage, connection)
+        await asyncio.wrap_future(stage.joining)
+        yield [connection for connection, _ in link]

@@ -25,9 +25,24 @@ def test_hosts_50_ms_apart_link_directly_and_report_the_round_trip(spawn):
         assert echo["same"] and echo["seconds"] >= 0.05
         status = first.ask("status", 1)
         assert status["direct"] and 0.049 <= status["rtt_s"] < 0.5
+        eventually(lambda: first.ask("status", 1)["bytes_per_s"])
         assert "link from rank 0 to rank 1: direct, round trip" in first.log.read_text()
         assert first.finish() == 0
         assert second.expect("lost")["reason"] == "closed its link cleanly"
+
+
+def test_padding_opens_the_windows_and_more_than_one_connections_worth_is_in_flight(spawn):
+    with Network(rtt_s=0.05) as network:
+        first, second = pair(spawn, network)
+        eventually(lambda: first.ask("status", 1)["window_bytes"] > 300_000)
+        network.cut(1)
+        first.tell("send", 1, 50_000_000)
+        eventually(lambda: first.ask("status", 1)["sent_bytes"] > 30_000_000)
+        assert first.ask("status", 1)["queued_bytes"] > 0
+        network.restore()
+        network.reshape(rtt_s=0)
+        assert first.finish() == 0
+        assert second.expect("frame")["size"] == 50_000_000
 
 
 def test_frames_survive_jitter_and_loss(spawn):

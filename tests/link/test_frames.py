@@ -22,7 +22,7 @@ from p2p.link.frames import (
     header,
     pieces,
     room_for,
-    size_in,
+    size_and_width,
 )
 from p2p.link.mesh import CLOSED_CLEANLY
 from p2p.link.options import LinkError
@@ -40,19 +40,15 @@ def pair(start):
 
 
 @given(st.lists(st.integers(1, 1_500_000), max_size=4), st.integers(1, 4))
-def test_a_frames_pieces_put_together_what_was_dealt(sizes, connections):
+def test_a_frames_pieces_put_together_what_was_dealt(sizes, width):
     parts = [memoryview(NOISE)[number : number + size] for number, size in enumerate(sizes)]
-    streams = [io.BytesIO(b"".join(hand)) for hand in deal(parts, sum(sizes), connections)]
-    frame = room_for(size_in(streams[0].read(HEADER.size)))
-    for connection, start, end in pieces(len(frame), connections):
+    streams = [io.BytesIO(b"".join(hand)) for hand in deal(parts, sum(sizes), width)]
+    assert size_and_width(streams[0].read(HEADER.size), 4) == (sum(sizes), width)
+    frame = room_for(sum(sizes))
+    for connection, start, end in pieces(len(frame), width):
         assert streams[connection].readinto(frame[start:end]) == end - start <= MAX_PIECE_BYTES
     assert bytes(frame) == b"".join(parts)
     assert not any(stream.read() for stream in streams)
-
-
-def test_a_small_frame_takes_one_connection_and_a_large_one_all_alike():
-    assert list(pieces(10_000, 4)) == [(0, 0, 10_000)]
-    assert [end - start for _, start, end in pieces(400_000, 4)] == [100_000] * 4
 
 
 def test_a_header_alone_takes_no_memory_for_a_large_frame():
@@ -136,6 +132,8 @@ def test_an_oversized_frame_is_refused_at_the_sender_and_the_link_goes_on(pair):
         (header(100)[:3], "truncated"),
         (header(MAX_FRAME_BYTES + 1), "oversized"),
         (b"GET / HTTP/1.1\r\n", "garbled"),
+        (header(4, width=0) + b"none", "garbled"),
+        (header(4, width=5) + b"wide", "garbled"),
     ],
 )
 def test_a_bad_frame_ends_the_link_after_the_good_ones(start, data, fault):

@@ -13,7 +13,7 @@ import pytest
 
 from p2p.link.greeting import VERSION, Greeting
 from p2p.link.peers import Peer
-from tests.link.by_hand import answer, ask, calling
+from tests.link.by_hand import answer, calling, open_link
 from tests.link.stages import PATIENCE_S, assert_linked, eventually, ring_options, seed_id
 
 DNS_PORT = 53
@@ -44,7 +44,9 @@ def test_a_held_gil_is_no_death_at_either_end(spawn):
     time.sleep(0.5)
     second.tell("hold_gil", 2.2)
     second.expect("holding")
+    first.tell("echo", 1, 3_000_000)
     second.expect("released")
+    assert first.expect("echo")["same"]
     assert first.ask("echo", 1, 10)["same"]
     assert second.events.empty()
 
@@ -66,11 +68,11 @@ def test_a_stage_that_dies_before_all_links_are_up_ends_the_others_wait(start):
         roster = [Peer(seed_id(seed)) for seed in (2, 0, 1)]
         async with (
             calling(stage, seed=2, port=ring[2]["port"]) as (last, _),
-            calling(stage, seed=0) as (_, connection),
+            calling(stage, seed=0) as (first, connection),
         ):
             answering = asyncio.create_task(answer(last, Greeting(VERSION, 2, 3, roster)))
-            while not (await ask(connection, world_size=3, link=True))[0].link:
-                await asyncio.sleep(0.02)
+            await open_link(first, stage, connection, world_size=3)
+            await asyncio.sleep(0.1)
             connection.close(0, b"")
             await asyncio.to_thread(stage.error)
             answering.cancel()
