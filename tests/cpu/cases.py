@@ -354,6 +354,26 @@ def _(s):
     return Call(*outputs, *rest, **options)
 
 
+def histories(s):
+    """Of three kinds of token, so that matches of every length occur."""
+    lengths, sampled = one_of(1, 3, 9, 40, CONTEXT, dtype=int32), ints(s.count, high=6)
+    return s.all_tokens % 3, CONTEXT, s.slots, lengths, sampled
+
+
+@case("ngram:_ngram_scan_kernel")
+def _(s):
+    sizes = CONTEXT, 1 + s.seed, 4, 4, 16
+    return Call(*histories(s), ints(SLOTS, 4, dtype=int64), 4, *sizes, grid=(s.count, 4))
+
+
+@case("ngram:_ngram_finalize_kernel")
+def _(s):
+    matches = ints(SLOTS, 4, low=1, high=5) * (CONTEXT + 1) + ints(SLOTS, 4, low=1, high=40)
+    scores = (matches * one_of(0, 1, 1, dtype=int64)[:, None]), 4
+    rest = ints(SLOTS, DRAFTS, dtype=int64), CONTEXT, 4, DRAFTS, 4, 4
+    return Call(*histories(s), ints(SLOTS, dtype=int64), *scores, *rest, grid=(s.count,))
+
+
 @case("_scatter_num_accepted_kernel")
 def _(s):
     return Call(s.with_gone, ints(s.count, high=3), ints(SLOTS), grid=(s.count,))

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 from p2p.engine.cpu.attention import Batch, PagedAttention
 
-BLOCK, BLOCKS_EACH = 32, 4
+BLOCKS_EACH = 7
 
 
 def textbook(query, key, value, window=None, cap=None, slopes=None, sinks=None):
@@ -26,13 +26,13 @@ def textbook(query, key, value, window=None, cap=None, slopes=None, sinks=None):
     return torch.einsum("hqk,khc->qhc", scores.exp() / mass, value)
 
 
-def paged(requests, steps, window=None, cap=None, slopes=None, sinks=None):
+def paged(requests, steps, window=None, cap=None, slopes=None, sinks=None, block=32):
     """Feeds each request its number of tokens in each step, over a cache that starts as NaN."""
     query, key, _ = requests[0]
     heads, (kv_heads, size) = query.shape[1], key.shape[1:]
     layer = PagedAttention(heads, size, 0.3, kv_heads, slopes, window, "auto", cap, sinks=sinks)
     blocks = BLOCKS_EACH * len(requests)
-    cache = torch.full((blocks, kv_heads, BLOCK, 2 * size), torch.nan, dtype=query.dtype)
+    cache = torch.full((blocks, kv_heads, block, 2 * size), torch.nan, dtype=query.dtype)
     table = torch.randperm(blocks, dtype=torch.int32).view(-1, BLOCKS_EACH).numpy()
     done, outputs = np.zeros(len(requests), np.int32), [[] for _ in requests]
     for counts in steps:
@@ -40,7 +40,7 @@ def paged(requests, steps, window=None, cap=None, slopes=None, sinks=None):
         spans = [np.arange(start, start + n) for start, n in zip(done, counts, strict=True)]
         at = np.concatenate(spans)
         done = done + np.int32(counts)
-        slots = table[rows, at // BLOCK] * BLOCK + at % BLOCK
+        slots = table[rows, at // block] * block + at % block
         batch = Batch(slots, table, np.int32([0, *accumulate(counts)]), done)
         q, k, v = (
             torch.cat([r[i][s] for r, s in zip(requests, spans, strict=True)]) for i in range(3)
@@ -92,14 +92,25 @@ def test_windows_caps_slopes_and_sinks_apply(options):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-def test_16_bit_types_lose_only_the_last_rounding(dtype):
-    requests = random_requests(LENGTHS, dtype=dtype)
+@pytest.mark.parametrize(("size", "window"), [(32, None), (80, 20), (8, 33)])
+def test_16_bit_types_lose_only_the_rounding_of_weights_and_results(dtype, size, window):
+    requests = random_requests(LENGTHS, size=size, dtype=dtype)
 
-    assert_close(paged(requests, STEPS), [textbook(*r).to(dtype) for r in requests])
+    expected = [textbook(*r, window=window).to(dtype) for r in requests]
+    epsilon = torch.finfo(dtype).eps
+    assert_close(paged(requests, STEPS, window=window), expected, atol=epsilon, rtol=epsilon)
 
 
-def test_the_bits_depend_on_neither_the_batch_nor_the_cuts_nor_the_threads(monkeypatch):
+@pytest.mark.parametrize("block", [16, 48, 128])
+def test_the_bits_do_not_depend_on_the_block_size(block):
     requests = random_requests(LENGTHS)
+
+    assert_close(paged(requests, STEPS, block=block), paged(requests, STEPS), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_the_bits_depend_on_neither_the_batch_nor_the_cuts_nor_the_threads(dtype, monkeypatch):
+    requests = random_requests(LENGTHS, dtype=dtype)
     (alone,) = paged(requests[:1], [[1]] * 100, window=40)
 
     monkeypatch.setattr("p2p.engine.cpu.attention.threads_for", lambda work: 3)

@@ -44,7 +44,9 @@ def assert_same_when_sped_up(layer, *args):
 
 @both_types
 @pytest.mark.parametrize("pack", [None, linear.pack_for_torch, linear.pack_widened])
-@pytest.mark.parametrize("shape", [(1, 64, 128), (7, 30, 70), (33, 5, 3), (0, 8, 8)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(1, 64, 128), (7, 30, 70), (33, 5, 3), (9, 70, 130), (0, 8, 8)], ids=str
+)
 def test_every_packing_gives_the_linear_product(dtype, pack, shape):
     rows, inputs, outputs = shape
     x, weight = torch.randn(inputs, rows).to(dtype).T[None], torch.randn(outputs, inputs).to(dtype)
@@ -55,17 +57,19 @@ def test_every_packing_gives_the_linear_product(dtype, pack, shape):
         assert_near(product(x, None, bias), expected.to(dtype), dtype)
 
 
-def test_a_rows_product_depends_on_neither_the_batch_nor_the_threads(monkeypatch):
-    x, product = torch.randn(11, 96), linear.pack_panels(torch.randn(300, 96))
-    alone = torch.stack([product(row, None, None) for row in x])
+@pytest.mark.parametrize("rows", [2, 3, 11, 24, 267])
+def test_a_rows_product_depends_on_neither_the_batch_nor_the_threads(rows, monkeypatch):
+    x, product = torch.randn(rows, 330), linear.Panels(torch.randn(300, 330))
+    bias = torch.randn(300)
+    alone = torch.stack([product(row, None, bias) for row in x])
 
     monkeypatch.setattr(linear, "threads_for", lambda work: 3)
-    assert torch.equal(product(x, None, None), alone)
+    assert torch.equal(product(x, None, bias), alone)
 
 
 def test_an_input_of_the_wrong_width_is_refused_before_the_kernel_reads_it():
     with pytest.raises(ValueError, match="8 inputs"):
-        linear.pack_panels(torch.randn(4, 8))(torch.randn(2, 6), None, None)
+        linear.Panels(torch.randn(4, 8))(torch.randn(2, 6), None, None)
 
 
 @both_types

@@ -91,6 +91,21 @@ def test_top_k_keeps_exactly_k_of_equal_logits():
     assert kept[0].isfinite().nonzero().flatten().tolist() == [0, 1, 500]
 
 
+@pytest.mark.parametrize("spread", [0.01, 1, 30])
+def test_top_k_and_top_p_match_a_sort_on_flat_and_peaked_rows_with_ties(spread):
+    torch.manual_seed(0)
+    logits = (torch.randn(12, 3001) * spread).bfloat16().float()
+    k = torch.tensor([3001, 1, 40, 2900]).repeat(3)
+    p = torch.tensor([0.3, 0.9, 1]).repeat_interleave(4)
+    best, order = logits.double().sort(descending=True, stable=True)
+    is_kept = torch.arange(3001) < k[:, None]
+    shares = best.masked_fill(~is_kept, -torch.inf).softmax(1)
+    is_kept &= (shares.cumsum(1) - shares < p[:, None]) | (p[:, None] == 1)
+    expected = logits.masked_fill(~is_kept.scatter(1, order, is_kept), -torch.inf)
+
+    assert torch.equal(REPLACEMENTS[NAMES["apply_top_k_top_p"]](logits, k, p), expected)
+
+
 def test_a_token_sampled_from_a_full_context_spills_into_no_other_request():
     call = CASES["post_update"](Step(0))
     all_tokens, total_lengths = call.args[8:10]

@@ -1,5 +1,6 @@
 """vLLM's attention backend interface, over the paged attention kernel."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -14,12 +15,18 @@ from vllm.v1.attention.backend import (
 )
 from vllm.v1.kv_cache_interface import KVCacheLayout
 
-from p2p.engine.cpu.native.attention import SHEET, attend, write_cache
-from p2p.engine.cpu.native.jit import LIKE
+from p2p.engine.cpu.native.attention import SHEET, Cache, Likes, attend, write_cache
+from p2p.engine.cpu.native.jit import LIKE, has_feature
 from p2p.engine.cpu.native.threads import threads_for
 from p2p.errors import P2PError
 
 _NO_WINDOW = 1 << 30
+
+
+@functools.cache
+def likes_of(dtype: torch.dtype) -> Likes:
+    is_paired = dtype == torch.bfloat16 and has_feature("avx512bf16")
+    return LIKE[dtype], LIKE[dtype if is_paired else torch.float32]
 
 
 class PagedBackend(AttentionBackend):
@@ -54,7 +61,7 @@ class PagedBackend(AttentionBackend):
         return True
 
 
-@dataclass
+@dataclass(eq=False)
 class Batch:
     """What the layers of one KV cache group need to know about a step."""
 
@@ -64,7 +71,7 @@ class Batch:
     lengths: np.ndarray
 
     def __post_init__(self) -> None:
-        self.longest = int(self.lengths.max(initial=0))
+        self.requests = self.block_table, self.query_starts, self.lengths
         self.pairs = int(np.diff(self.query_starts).astype(np.int64) @ self.lengths)
 
 
@@ -103,15 +110,28 @@ class PagedAttention(AttentionImpl):
     ) -> None:
         if attn_type != AttentionType.DECODER:
             raise P2PError("a model with an encoder needs a GPU.")
+        if head_size < 8 or head_size % 2:
+            raise P2PError(f"attention heads of {head_size} channels need a GPU.")
         self.num_heads, self.num_kv_heads, self.head_size = num_heads, num_kv_heads, head_size
         self.scale, self.kv_cache_dtype, self.sinks = float(scale), kv_cache_dtype, sinks
-        self._window = sliding_window or _NO_WINDOW
-        self._cap = float(logits_soft_cap or 0)
-        self._slopes = np.zeros(num_heads, np.float32)
+        slopes, no_sinks = np.zeros(num_heads, np.float32), np.full(num_heads, -np.inf, np.float32)
         if alibi_slopes is not None:
-            self._slopes[:] = alibi_slopes
-        self._no_sinks = np.full(num_heads, -np.inf, np.float32)
+            slopes[:] = alibi_slopes
+        window, cap = sliding_window or _NO_WINDOW, float(logits_soft_cap or 0)
+        self.rule = self.scale, window, cap, slopes, no_sinks
         self._owns_cache = kv_sharing_target_layer_name is None
+        self.is_plain = self._owns_cache and sinks is None and alibi_slopes is None
+
+    def locate(self, kv_cache: torch.Tensor) -> Cache:
+        _, _, block_size, both = kv_cache.shape
+        if both != 2 * self.head_size:
+            raise P2PError("a model whose keys and values differ in size needs a GPU.")
+        block_stride, head_stride, *_ = kv_cache.stride()
+        sizes = block_size, self.num_kv_heads, self.head_size
+        return kv_cache.data_ptr(), block_stride, head_stride, *sizes
+
+    def threads(self, batch: Batch) -> int:
+        return threads_for(4 * batch.pairs * self.num_heads * self.head_size)
 
     def forward(
         self,
@@ -129,36 +149,19 @@ class PagedAttention(AttentionImpl):
         batch, dtype = attn_metadata, kv_cache.dtype
         if batch is None:  # a dummy run
             return output.zero_()
-        if kv_cache.shape[3] != 2 * self.head_size:
-            raise P2PError("a model whose keys and values differ in size needs a GPU.")
-        like = LIKE[dtype]
-        cache = (kv_cache.data_ptr(), *kv_cache.stride()[:2], kv_cache.shape[2])
-        cache += (self.num_kv_heads, self.head_size)
+        likes, cache = likes_of(dtype), self.locate(kv_cache)
         if self._owns_cache and key is not None and value is not None:
             key, value = _dense_rows(key, dtype), _dense_rows(value, dtype)
             rows = key.data_ptr(), key.stride(0), value.data_ptr(), value.stride(0)
-            write_cache(like, cache, batch.slots, *rows)
+            write_cache(likes, cache, batch.slots, *rows)
 
         query = _dense_rows(query, dtype)
         result = output if output.dtype == dtype else torch.empty_like(output, dtype=dtype)
-        work = 4 * batch.pairs * self.num_heads * self.head_size
-        attend(
-            threads_for(work),
-            like,
-            cache,
-            batch.block_table,
-            batch.query_starts,
-            batch.lengths,
-            batch.longest,
-            query.data_ptr(),
-            query.stride(0),
-            result.data_ptr(),
-            self.scale,
-            self._window,
-            self._cap,
-            self._slopes,
-            self._no_sinks if self.sinks is None else self.sinks.detach().float().numpy(),
-        )
+        rule = self.rule
+        if self.sinks is not None:
+            rule = *rule[:-1], self.sinks.detach().float().numpy()
+        ends = query.data_ptr(), query.stride(0), result.data_ptr()
+        attend(self.threads(batch), likes, cache, batch.requests, rule, *ends)
         return output if result is output else output.copy_(result)
 
 

@@ -47,13 +47,17 @@ def _inherits(module: Any, method: str, *bases: type) -> bool:
     )
 
 
-def _linear(layer: Any) -> Forward | None:
-    if not (
+def is_plain_linear(layer: Any) -> bool:
+    return (
         _inherits(layer, "forward", ColumnParallelLinear, RowParallelLinear, ReplicatedLinear)
         and type(layer.quant_method) is UnquantizedLinearMethod
         and layer.tp_size == 1
         and not layer.skip_bias_add
-    ):
+    )
+
+
+def _linear(layer: Any) -> Forward | None:
+    if not is_plain_linear(layer):
         return None
     product, bias = layer.cpu_linear, layer.bias
     if product is torch.nn.functional.linear:

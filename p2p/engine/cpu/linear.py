@@ -30,27 +30,29 @@ def pack_layer(layer: Any, remove_weight: bool) -> None:
 
 def choose_packing(weight: torch.Tensor) -> Callable[[torch.Tensor], Product]:
     if weight.dtype == torch.float32:
-        return pack_panels if has_feature("avx512f") else pack_for_torch
+        return Panels if has_feature("avx512f") else pack_for_torch
     if weight.dtype == torch.bfloat16:
         if has_feature("amx-bf16") or has_feature("bf16"):  # Intel's tiles, Arm's instructions
             return pack_for_torch
         if has_feature("avx512bf16") and weight.shape[1] % 2 == 0:
-            return pack_panels
+            return Panels
     return pack_widened
 
 
-def pack_panels(weight: torch.Tensor) -> Product:
-    (outputs, inputs), dtype = weight.shape, weight.dtype
-    like = LIKE[dtype]
-    source = weight.contiguous().view(torch.int32)
-    if outputs % PANEL:
-        source = torch.nn.functional.pad(source, (0, 0, 0, -outputs % PANEL))
-    words = source.shape[1]
-    panels = _arena.take(source.nbytes).view(torch.int32).view(-1, words, PANEL)
-    panels.copy_(source.view(-1, PANEL, words).transpose(1, 2))
+class Panels:
+    """The product by our own kernel."""
 
-    def product(x: torch.Tensor, _: Any, bias: torch.Tensor | None) -> torch.Tensor:
-        shape = x.shape
+    def __init__(self, weight: torch.Tensor) -> None:
+        (self.outputs, self.inputs), self.dtype = weight.shape, weight.dtype
+        source = weight.contiguous().view(torch.int32)
+        if self.outputs % PANEL:
+            source = torch.nn.functional.pad(source, (0, 0, 0, -self.outputs % PANEL))
+        words = source.shape[1]
+        self.panels = _arena.take(source.nbytes).view(torch.int32).view(-1, words, PANEL)
+        self.panels.copy_(source.view(-1, PANEL, words).transpose(1, 2))
+
+    def __call__(self, x: torch.Tensor, _: Any, bias: torch.Tensor | None) -> torch.Tensor:
+        shape, inputs, outputs, dtype = x.shape, self.inputs, self.outputs, self.dtype
         # The kernel takes bare addresses, and checks nothing.
         if shape[-1] != inputs or x.dtype != dtype:
             raise ValueError(f"{x.dtype} {list(shape)} given to a {dtype} layer of {inputs} inputs")
@@ -59,18 +61,16 @@ def pack_panels(weight: torch.Tensor) -> Product:
         rows = x.numel() // inputs
         multiply(
             threads_for(max(rows, 8) * inputs * outputs),  # few rows wait for memory
-            like,
+            LIKE[dtype],
             x.data_ptr(),
-            panels.data_ptr(),
+            self.panels.data_ptr(),
             0 if bias is None else bias.data_ptr(),
             out.data_ptr(),
             rows,
             outputs,
-            words,
+            inputs,
         )
         return out
-
-    return product
 
 
 def pack_for_torch(weight: torch.Tensor) -> Product:

@@ -1,4 +1,4 @@
-"""The worker: vLLM's CPU worker with no NUMA binding, no profiling run and no warm-up."""
+"""The worker: vLLM's CPU worker with no NUMA binding, no profiling run and no dummy step."""
 
 import gc
 import os
@@ -11,8 +11,9 @@ from vllm.utils.torch_utils import set_random_seed, startup_omp_num_threads
 from vllm.v1.worker import cpu_worker, gpu_worker
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
-from p2p.engine.cpu import experts, layers, linear, mamba, memory
+from p2p.engine.cpu import decoder, experts, layers, linear, mamba, memory, warmup
 from p2p.engine.cpu.patching import swap
+from p2p.engine.cpu.runner.sampling import divide_while_picking
 
 _DEFAULT_CACHE_BYTES = 4 << 30
 
@@ -54,10 +55,11 @@ class PortableCpuWorker(cpu_worker.CPUWorker):
         gc.freeze()
         super().load_model(*args, **kwargs)
         self._use_our_threads()  # vLLM has just dropped to one, as suits a GPU
-        layers.speed_up(self.model_runner.get_model())
-        drafter = getattr(self.model_runner.speculator, "model", None)
-        if isinstance(drafter, torch.nn.Module):
-            layers.speed_up(drafter)
+        for model in self._models():
+            layers.speed_up(model)
+            decoder.fuse_layers(model)
+        if self.model_runner.sampler is not None:
+            divide_while_picking(self.model_runner.sampler)
         memory.settle_heap()
 
     def determine_available_memory(self) -> int:
@@ -65,8 +67,19 @@ class PortableCpuWorker(cpu_worker.CPUWorker):
         wanted = self.cache_config.kv_cache_memory_bytes
         return wanted or min(_DEFAULT_CACHE_BYTES, psutil.virtual_memory().available // 4)
 
+    def compile_or_warm_up_model(self) -> Any:
+        samples = self.model_runner.sampler is not None
+        for model in self._models():
+            warmup.load_kernels(model, self.model_config.dtype, samples)
+        return super().compile_or_warm_up_model()
+
     def _should_warm_up_model(self) -> bool:
         return False
+
+    def _models(self) -> list[torch.nn.Module]:
+        drafter = getattr(self.model_runner.speculator, "model", None)
+        models = self.model_runner.get_model(), drafter
+        return [model for model in models if isinstance(model, torch.nn.Module)]
 
     def _use_our_threads(self) -> None:
         asked = os.environ.get("OMP_NUM_THREADS", "")

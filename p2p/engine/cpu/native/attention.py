@@ -1,7 +1,8 @@
 """Causal attention that reads the paged cache in place, for prefills and decodes alike.
 
-Each head's part of a cache block is a run of *sheets* of 16 tokens. A sheet holds its values
-as [token, channel] and then its keys as [channel, token], so neither product sums across lanes.
+A *page* is one head's part of a cache block. It holds its values as [token, channel], and then its
+keys in *sheets* of 16 tokens as [channel, token], so neither product sums across lanes. Where the
+factors are bfloat16, neighbours along the first of those axes share a 32-bit word.
 A token's result depends on its own context alone: not on the batch, nor on how a prompt was cut.
 """
 
@@ -12,36 +13,49 @@ import numpy as np
 from p2p.engine.cpu.native.jit import helper, kernel
 from p2p.engine.cpu.native.simd import (
     LANES,
+    allocate,
     between,
     exp,
-    fma,
     largest,
     load,
     maximum,
+    moved,
     pointer,
     prefetch,
+    release,
     splat,
     store,
     total,
 )
 from p2p.engine.cpu.native.threads import on_threads
+from p2p.engine.cpu.native.tiles import TALLEST, WIDTH, add_products, per_word
 
 SHEET = LANES
-_ROWS = 4  # pairs of a token and a query head that share one pass over the cache
+_FLOAT, _ZEROS = np.empty(0, np.float32), np.zeros(WIDTH, np.float32)
 
+# The cache's element type, and that of the factors: the queries and the weights.
+Likes = tuple[np.ndarray, np.ndarray]
 # Where the cache is: address, block stride, head stride, block size, KV heads, head size.
 Cache = tuple[int, int, int, int, int, int]
+# The block table, each request's first query, and each request's length.
+Requests = tuple[np.ndarray, np.ndarray, np.ndarray]
+# The scale, the window, the cap on scores, and each head's slope and sink.
+Rule = tuple[float, int, float, np.ndarray, np.ndarray]
 
 
 @helper
-def _sheet(cache: Cache, block: int, head: int, offset: int) -> int:
-    _, block_stride, head_stride, _, _, size = cache
-    return block * block_stride + head * head_stride + offset // SHEET * 2 * SHEET * size
+def _places(cache: Cache, slot: int, each: int) -> tuple[int, int]:
+    """Where the first head's value and key of a slot start."""
+    _, block_stride, _, block_size, _, size = cache
+    block, offset = divmod(slot, block_size)
+    page, lane = block * block_stride, offset % SHEET
+    value = page + (offset - offset % each) * size + offset % each
+    return value, page + (block_size + offset - lane) * size + lane * each
 
 
 @kernel
 def write_cache(
-    like: np.ndarray,
+    likes: Likes,
     cache: Cache,
     slots: np.ndarray,
     key_at: int,
@@ -50,186 +64,206 @@ def write_cache(
     value_stride: int,
 ) -> None:
     """Stores each token's key and value in its slot. A negative slot is padding."""
-    cache_at, _, _, block_size, kv_heads, size = cache
-    pages, keys, values = pointer(cache_at, like), pointer(key_at, like), pointer(value_at, like)
+    cache_at, _, head_stride, _, kv_heads, size = cache
+    like, each = likes[0], per_word(likes[1])
     for token in range(len(slots)):
         if slots[token] < 0:
             continue
-        block, offset = divmod(slots[token], block_size)
-        lane = offset % SHEET
+        value, key = _places(cache, slots[token], each)
+        next_value, next_key = _places(cache, slots[min(token + 1, len(slots) - 1)], each)
         for head in range(kv_heads):
-            sheet = _sheet(cache, block, head, offset)
-            for c in range(size):
-                pages[sheet + lane * size + c] = values[token * value_stride + head * size + c]
-            for c in range(size):
-                pages[sheet + (size + c) * SHEET + lane] = keys[
-                    token * key_stride + head * size + c
-                ]
+            page = moved(pointer(cache_at, like), head * head_stride)
+            keys = moved(pointer(key_at, like), token * key_stride + head * size)
+            values = moved(pointer(value_at, like), token * value_stride + head * size)
+            for c in range(0, size, each):
+                prefetch(page, next_value + c * each)
+                prefetch(page, next_key + c * SHEET)
+                for i in range(each):
+                    page[key + c * SHEET + i] = keys[c + i]
+                    # A word's later token gets a weight of 0 for now, which would not undo a NaN.
+                    page[value - value % each + (c + i) * each + each - 1] = 0
+                    page[value + (c + i) * each] = values[c + i]
 
 
 @helper
-def _accumulate(sums: Any, factors: Any, at: int, stride: int, left: Any, right: Any) -> Any:
-    """Adds the product of four numbers and two vectors to eight sums."""
-    a, b = splat(factors[at]), splat(factors[at + stride])
-    c, d = splat(factors[at + 2 * stride]), splat(factors[at + 3 * stride])
-    return (
-        fma(a, left, sums[0]),
-        fma(a, right, sums[1]),
-        fma(b, left, sums[2]),
-        fma(b, right, sums[3]),
-        fma(c, left, sums[4]),
-        fma(c, right, sums[5]),
-        fma(d, left, sums[6]),
-        fma(d, right, sums[7]),
-    )
-
-
-@helper
-def _zeros() -> Any:
-    zero = splat(0.0)
-    return zero, zero, zero, zero, zero, zero, zero, zero
-
-
-@helper
-def _score(
-    pages: Any, sheets: Any, span: Any, queries: Any, size: int, scores: Any, width: int
-) -> None:
+def _score(height: int, cache: Cache, pages: Any, span: Any, left: Any, scores: Any) -> None:
     """Multiplies the queries by the keys of every sheet that the span of positions touches."""
-    last = (span[1] - 1) // SHEET
-    for index in range(span[0] // SHEET, last + 1, 2):
-        left, right = sheets[index], sheets[min(index + 1, last)]
-        sums = _zeros()
-        for c in range(size):
-            # The values are read next, and lie where no hardware prefetcher would look.
-            prefetch(pages, left + c * SHEET)
-            prefetch(pages, right + c * SHEET)
-            at = (size + c) * SHEET
-            keys = load(pages, left + at, LANES), load(pages, right + at, LANES)
-            sums = _accumulate(sums, queries, c, size, keys[0], keys[1])
-        for i in range(2 * _ROWS):
-            store(scores, i // 2 * width + (index + i % 2) * SHEET, LANES, sums[i])
+    (memory, table, head, length, following), (rows, width) = pages, scores
+    _, block_stride, _, block_size, _, size = cache
+    each, sheet = per_word(left[0]), SHEET * size
+    at = span[0] - span[0] % SHEET
+    column = at // block_size
+    while at < span[1]:
+        end = (column + 1) * block_size
+        stop = min(at + WIDTH, end, span[1])
+        last = (stop - 1 - at) // SHEET * sheet
+        here = table[column] * block_stride + head + (2 * block_size + at - end) * size
+        column += stop == end
+        coming, count = following
+        if stop < span[1]:
+            coming = table[column] * block_stride + head + (stop - column * block_size) * size
+            count = length - stop
+        right = moved(memory, here), SHEET * each, min(sheet, last), min(2 * sheet, last), last
+        ends = pointer(_ZEROS.ctypes.data, _FLOAT), 0, moved(rows, at), width
+        pace = min(max(count, 0) + SHEET - 1, WIDTH) // SHEET * SHEET * each
+        fetch = moved(memory, coming + block_size * size), pace
+        add_products(height, size // each, left, right, ends, fetch)
+        at = stop
 
 
 @helper
 def _soften(
-    scores: Any, row: int, span: Any, seen: Any, cap: float, slope: float, sink: float
+    scores: Any, weights: Any, row: int, span: Any, seen: Any, rule: Rule, head: int
 ) -> float:
     """Turns a row of scores into weights, zero outside `seen`, and returns their sum."""
-    start = span[0] // SHEET * SHEET
-    if slope != 0:
+    scale, _, cap, slopes, sinks = rule
+    start, stop = span[0] // SHEET * SHEET, -(-span[1] // SHEET) * SHEET
+    if slopes[head] != 0 or cap != 0:
         for position in range(seen[0], seen[1]):
-            scores[row + position] += slope * (position + 1 - seen[1])
-    top = splat(sink)
-    for at in range(start, span[1], LANES):
-        score = load(scores, row + at, LANES)
-        if cap != 0:
-            score = cap - 2 * cap / (exp(score * (2 / cap)) + 1.0)
-        # Lanes past the last token hold whatever an earlier request left, NaN included.
-        score = between(score, seen[0] - at, seen[1] - at, -np.inf)
-        store(scores, row + at, LANES, score)
-        top = maximum(top, score)
-    peak = largest(top)
+            scores[row + position] += slopes[head] / scale * (position + 1 - seen[1])
+        for at in range(row + start, row + stop if cap != 0 else 0, LANES):
+            bent = 1.0 - 2.0 / (exp(load(scores, at, LANES) * (2 * scale / cap)) + 1.0)
+            store(scores, at, LANES, bent * (cap / scale))
+    # Lanes past the last token hold whatever an earlier request left, NaN included.
+    for edge in ((start, seen[0]), (seen[1] // SHEET * SHEET, stop)):
+        for at in range(edge[0], edge[1], LANES):
+            score = between(load(scores, row + at, LANES), seen[0] - at, seen[1] - at, -np.inf)
+            store(scores, row + at, LANES, score)
+    top = splat(-np.inf)
+    for at in range(row + start, row + stop, LANES):
+        top = maximum(top, load(scores, at, LANES))
+    peak = max(largest(top), np.float32(sinks[head] / scale))
     mass = splat(0.0)
-    for at in range(start, span[1], LANES):
-        weight = exp(load(scores, row + at, LANES) - peak)
-        store(scores, row + at, LANES, weight)
+    for at in range(row + start, row + stop, LANES):
+        weight = exp((load(scores, at, LANES) - peak) * scale)
+        store(weights, at, LANES, weight)
         mass = mass + weight
-    return total(mass) + np.exp(sink - peak)
+    return total(mass) + (np.exp(sinks[head] - peak * scale) if sinks[head] > -np.inf else 0.0)
 
 
 @helper
-def _mix(
-    pages: Any, sheets: Any, span: Any, channel: int, size: int, weights: Any, width: int
-) -> Any:
-    """The weighted sums of 32 channels of the values. Lanes past the head's end are junk."""
-    sums = _zeros()
-    for index in range(span[0] // SHEET, (span[1] - 1) // SHEET + 1):
-        base = sheets[index] + channel - index * SHEET * size
-        for position in range(max(span[0], index * SHEET), min(span[1], (index + 1) * SHEET)):
-            at = base + position * size
-            values = load(pages, at, LANES), load(pages, at + LANES, LANES)
-            sums = _accumulate(sums, weights, position, width, values[0], values[1])
-    return sums
+def _mix(height: int, cache: Cache, pages: Any, span: Any, weights: Any, sums: Any) -> None:
+    """The weighted sums of the values. Past the head's end they are junk."""
+    (memory, table, head, length, following), (rows, width) = pages, sums
+    _, block_stride, _, block_size, _, size = cache
+    each = per_word(weights)
+    line, first = LANES * each, span[0] - span[0] % each
+    at, column = first, first // block_size
+    while at < span[1]:
+        end = (column + 1) * block_size
+        stop = min(end, span[1])
+        here = table[column] * block_stride + head + (block_size + at - end) * size
+        column += 1
+        coming, count = following
+        if stop < span[1]:
+            coming, count = table[column] * block_stride + head, length - stop
+        depth, wanted = (stop - at + each - 1) // each, min(max(count, 0), block_size) * size
+        pace = min(WIDTH * each, wanted // depth)
+        for channel in range(0, size, WIDTH):
+            right = moved(memory, here + channel * each), size * each, line, 2 * line, 3 * line
+            own = moved(rows, channel)
+            source = own if at > first else pointer(_ZEROS.ctypes.data, _FLOAT)
+            ends = source, width * (at > first), own, width
+            fetch = moved(memory, coming), pace
+            add_products(height, depth, (moved(weights, at), width), right, ends, fetch)
+            coming, wanted = coming + pace * depth, wanted - pace * depth
+        for c in range(0, wanted, line):
+            prefetch(memory, coming + c)
+        at = stop
+
+
+@helper
+def _below(row: tuple[int, int], group: int) -> tuple[int, int]:
+    """The next pair of a token and a member of the group of query heads."""
+    return (row[0], row[1] + 1) if row[1] + 1 < group else (row[0] + 1, np.int64(0))
 
 
 @helper
 def _attend_part(
     part: int,
     parts: int,
-    like: np.ndarray,
+    likes: Likes,
     cache: Cache,
-    block_table: np.ndarray,
-    query_starts: np.ndarray,
-    lengths: np.ndarray,
-    longest: int,
+    requests: Requests,
+    rule: Rule,
     query_at: int,
     query_stride: int,
     out_at: int,
-    scale: float,
-    window: int,
-    cap: float,
-    slopes: np.ndarray,
-    sinks: np.ndarray,
 ) -> None:
-    """Writes [token, head, channel] to `out_at`, for one in every `parts` tiles of rows."""
-    cache_at, _, _, block_size, kv_heads, size = cache
-    pages, query, out = pointer(cache_at, like), pointer(query_at, like), pointer(out_at, like)
-    heads = len(slopes)
-    group = heads // kv_heads
-    width = (longest // SHEET + 3) * SHEET
-    sheets = np.empty(width // SHEET, np.int64)
-    targets = np.empty(_ROWS, np.int64)
-    scratch = np.empty(_ROWS * (width + size + 1) + LANES, np.float32)
-    aligned = (np.int64(scratch.ctypes.data) + 63) // 64 * 64
-    scores = pointer(aligned, scratch)
-    queries = pointer(aligned + 4 * _ROWS * width, scratch)
-    masses = pointer(aligned + 4 * _ROWS * (width + size), scratch)
+    """Takes one share of the tiles. A tile's rows are pairs of a token and a query head."""
+    (like, factors), (block_table, starts, lengths) = likes, requests
+    cache_at, block_stride, head_stride, _, kv_heads, size = cache
+    memory, query, out = pointer(cache_at, like), pointer(query_at, like), pointer(out_at, like)
+    window, heads, count = rule[1], len(rule[3]), len(lengths)
+    group, longest, work = heads // kv_heads, size, 0
+    for request in range(count):
+        tokens = starts[request + 1] - starts[request]
+        longest = max(longest, lengths[request])
+        work += tokens * min(lengths[request] - (tokens - 1) // 2, window)
+    width = (longest // WIDTH + 2) * WIDTH + LANES
+    area = 4 * TALLEST * width
+    room = allocate(3 * area + 64)
+    scores, weights = pointer(room, _FLOAT), pointer(room + area, factors)
+    queries, masses = pointer(room + 2 * area, factors), pointer(room + 3 * area, _FLOAT)
 
-    tile = 0
-    for request in range(len(lengths)):
-        first_token = query_starts[request]
-        tokens = query_starts[request + 1] - first_token
-        past = lengths[request] - tokens
-        rows = tokens * group
+    done, share = 0, work * heads // parts + 1
+    lowest, highest = part * share, (part + 1) * share if part + 1 < parts else 1 << 62
+    for request in range(count):
+        first_token, length = np.int64(starts[request]), np.int64(lengths[request])
+        tokens, after = starts[request + 1] - first_token, min(request + 1, count - 1)
+        past, tiles = length - tokens, -(-tokens * group // TALLEST)
+        low, taller = divmod(tokens * group, max(tiles, 1))
+        table = pointer(block_table.ctypes.data + request * block_table.strides[0], block_table)
         for kv_head in range(kv_heads):
-            for index in range(
-                max(0, past + 1 - window) // SHEET, (past + tokens - 1) // SHEET + 1
-            ):
-                column, offset = divmod(index * SHEET, block_size)
-                sheets[index] = _sheet(cache, block_table[request, column], kv_head, offset)
-            for first in range(0, rows, _ROWS):
-                tile += 1
-                if tile % parts != part:
+            # While the last tile of one head runs, the first page of the next is fetched.
+            following = table[0] * block_stride + (kv_head + 1) * head_stride, length
+            if kv_head + 1 == kv_heads:
+                following = block_table[after, 0] * block_stride, np.int64(lengths[after])
+            token, member = 0, 0
+            for tile in range(tiles):
+                height, top = low + (tile < taller), (token, member)
+                token, member = divmod(token * group + member + height, group)
+                span = max(0, past + top[0] + 1 - window), past + token + (member > 0)
+                is_mine = lowest <= done < highest
+                done += height * (span[1] - span[0])
+                if not is_mine:
                     continue
-                count = min(_ROWS, rows - first)
-                span = (
-                    max(0, past + first // group + 1 - window),
-                    past + (first + count - 1) // group + 1,
-                )
-                for i in range(_ROWS):
-                    token, member = divmod(first + min(i, count - 1), group)
-                    head = kv_head * group + member
-                    targets[i] = ((first_token + token) * heads + head) * size
-                    source = (first_token + token) * query_stride + head * size
+                ahead = following[0], following[1] * (tile + 1 == tiles)
+                pages = memory, table, kv_head * head_stride, length * (tile == 0), ahead
+                row = top
+                for i in range(height):
+                    at = (first_token + row[0]) * query_stride + (kv_head * group + row[1]) * size
                     for c in range(0, size, LANES):
-                        scaled = load(query, source + c, size - c) * scale
-                        store(queries, i * size + c, size - c, scaled)
-                _score(pages, sheets, span, queries, size, scores, width)
-                for i in range(count):
-                    token, member = divmod(first + i, group)
-                    head = kv_head * group + member
-                    seen = max(0, past + token + 1 - window), past + token + 1
-                    masses[i] = _soften(
-                        scores, i * width, span, seen, cap, slopes[head], sinks[head]
-                    )
-                for channel in range(0, size, 2 * LANES):
-                    sums = _mix(pages, sheets, span, channel, size, scores, width)
-                    for i in range(2 * count):
-                        c = channel + i % 2 * LANES
-                        store(out, targets[i // 2] + c, size - c, sums[i] / masses[i // 2])
+                        store(queries, i * size + c, size - c, load(query, at + c, size - c))
+                    row = _below(row, group)
+                _score(height, cache, pages, span, (queries, size), (scores, width))
+                row = top
+                for i in range(height):
+                    seen = max(0, past + row[0] + 1 - window), past + row[0] + 1
+                    head = kv_head * group + row[1]
+                    masses[i] = _soften(scores, weights, i * width, span, seen, rule, head)
+                    row = _below(row, group)
+                _mix(height, cache, pages, span, weights, (scores, width))
+                row = top
+                for i in range(height):
+                    at = ((first_token + row[0]) * heads + kv_head * group + row[1]) * size
+                    for c in range(0, size, LANES):
+                        store(out, at + c, size - c, load(scores, i * width + c, LANES) / masses[i])
+                    row = _below(row, group)
+    release(room)
 
 
 @kernel
-def attend(threads: int, *args: Any) -> None:
-    """Runs `_attend_part` on every thread."""
-    on_threads(_attend_part, threads, args)
+def attend(
+    threads: int,
+    likes: Likes,
+    cache: Cache,
+    requests: Requests,
+    rule: Rule,
+    query_at: int,
+    query_stride: int,
+    out_at: int,
+) -> None:
+    """Writes [token, head, channel] to `out_at`."""
+    work = likes, cache, requests, rule, query_at, query_stride, out_at
+    on_threads(_attend_part, threads, work)

@@ -26,8 +26,8 @@ _SOURCES = hashlib.sha256(
 
 
 def helper(function: Callable[..., Any]) -> Any:
-    """Marks a function that only kernels call."""
-    return numba.njit(function, no_cpython_wrapper=True, forceinline=True, **_OPTIONS)
+    """Marks a function that only kernels call. It makes no array, and counts no references."""
+    return numba.njit(function, no_cpython_wrapper=True, forceinline=True, _nrt=False, **_OPTIONS)
 
 
 def kernel(function: Callable[..., Any]) -> Any:

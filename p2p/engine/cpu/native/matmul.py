@@ -5,46 +5,28 @@ as [word, output], so the weights stream from memory once, in order. Every outpu
 in one order, whatever the number of rows or threads.
 """
 
-from typing import Any
-
 import numpy as np
 
 from p2p.engine.cpu.native.jit import helper, kernel
-from p2p.engine.cpu.native.simd import LANES, dot, load, pointer, prefetch, splat, store
+from p2p.engine.cpu.native.simd import (
+    LANES,
+    allocate,
+    load,
+    moved,
+    pointer,
+    prefetch,
+    release,
+    store,
+)
 from p2p.engine.cpu.native.threads import on_threads
+from p2p.engine.cpu.native.tiles import TALLEST, WIDTH, add_products, per_word
 
-PANEL = 4 * LANES
-_ROWS = 4
-_WORDS = np.empty(0, np.float32)
-
-
-@helper
-def _four(memory: Any, at: int, count: int) -> Any:
-    return (
-        load(memory, at, count),
-        load(memory, at + LANES, count - LANES),
-        load(memory, at + 2 * LANES, count - 2 * LANES),
-        load(memory, at + 3 * LANES, count - 3 * LANES),
-    )
-
-
-@helper
-def _add_products(like: Any, word: Any, weights: Any, sums: Any) -> Any:
-    x = splat(word)
-    return (
-        dot(like, x, weights[0], sums[0]),
-        dot(like, x, weights[1], sums[1]),
-        dot(like, x, weights[2], sums[2]),
-        dot(like, x, weights[3], sums[3]),
-    )
-
-
-@helper
-def _store_four(memory: Any, at: int, count: int, sums: Any) -> None:
-    store(memory, at, count, sums[0])
-    store(memory, at + LANES, count - LANES, sums[1])
-    store(memory, at + 2 * LANES, count - 2 * LANES, sums[2])
-    store(memory, at + 3 * LANES, count - 3 * LANES, sums[3])
+PANEL = WIDTH
+_MOST_ROWS = 260  # for one pass over the weights
+_LEAD = 2048  # words by which fetching runs ahead of the next slice
+# Words in a slice of a panel. Few rows wait for memory, and thin slices keep it evenly busy.
+_FEW_ROWS, _THIN, _THICK = 20, 32, 144
+_FLOAT = np.empty(0, np.float32)
 
 
 @helper
@@ -58,45 +40,58 @@ def _multiply_part(
     out_at: int,
     rows: int,
     outputs: int,
-    words: int,
+    inputs: int,
 ) -> None:
-    x, weight = pointer(x_at, _WORDS), pointer(weight_at, _WORDS)
+    x, weight = pointer(x_at, like), pointer(weight_at, like)
     bias, out = pointer(bias_at, like), pointer(out_at, like)
-    panels, tiles = -(-outputs // PANEL), -(-rows // _ROWS)
-    # The tiles of one panel share the work of fetching the next, so memory is never idle.
-    share = -(-PANEL // max(tiles, 1))
-    lead = PANEL * words if tiles > 1 else 1024
-    for panel in range(panels * part // parts, panels * (part + 1) // parts):
-        first, base = panel * PANEL, panel * PANEL * words
-        count = outputs - first
-        if bias_at:
-            start = _four(bias, first, count)
-        else:
-            start = splat(0.0), splat(0.0), splat(0.0), splat(0.0)
-        for tile in range(tiles):
-            # A short last tile repeats its last row.
-            r0 = tile * _ROWS
-            r1, r2, r3 = min(r0 + 1, rows - 1), min(r0 + 2, rows - 1), min(r0 + 3, rows - 1)
-            a = b = c = d = start
-            ahead = base + lead + tile * share * words
-            for k in range(words):
-                prefetch(weight, ahead + k * share)
-                if share > LANES:
-                    prefetch(weight, ahead + k * share + LANES)
-                    if share > 2 * LANES:
-                        prefetch(weight, ahead + k * share + 2 * LANES)
-                        prefetch(weight, ahead + k * share + 3 * LANES)
-                weights = _four(weight, base + k * PANEL, PANEL)
-                a = _add_products(like, x[r0 * words + k], weights, a)
-                b = _add_products(like, x[r1 * words + k], weights, b)
-                c = _add_products(like, x[r2 * words + k], weights, c)
-                d = _add_products(like, x[r3 * words + k], weights, d)
-            sums = a, b, c, d
-            for i in range(min(_ROWS, rows - r0)):
-                _store_four(out, (r0 + i) * outputs + first, count, sums[i])
+    room = allocate(4 * (1 + min(rows, _MOST_ROWS)) * PANEL)
+    start, sums = pointer(room, _FLOAT), pointer(room + 4 * PANEL, _FLOAT)
+    each = per_word(x)
+    panels, words, line = -(-outputs // PANEL), inputs // each, LANES * each
+    passes, thickness = -(-rows // _MOST_ROWS), _THIN if rows <= _FEW_ROWS else _THICK
+    for turn in range(passes):
+        top, bottom = rows * turn // passes, rows * (turn + 1) // passes
+        tiles = -(-(bottom - top) // TALLEST)
+        low, taller = divmod(bottom - top, tiles)
+        # The tiles share the work of fetching the next slice, so memory is never idle.
+        share = -(-PANEL // tiles)
+        for panel in range(panels * part // parts, panels * (part + 1) // parts):
+            first = panel * PANEL
+            count = outputs - first
+            for c in range(0, PANEL, LANES):
+                store(start, c, LANES, load(bias, first + c, count - c if bias_at else 0))
+            for k in range(0, words, thickness):
+                depth, row = min(thickness, words - k), top
+                piece = moved(weight, (panel * words + k) * PANEL * each)
+                right = piece, PANEL * each, line, 2 * line, 3 * line
+                for tile in range(tiles):
+                    height, own = low + (tile < taller), moved(sums, (row - top) * PANEL)
+                    left = moved(x, row * inputs + k * each), inputs
+                    ends = own if k else start, PANEL * (k > 0), own, PANEL
+                    ahead = moved(piece, (_LEAD + thickness * PANEL + tile * share * depth) * each)
+                    add_products(height, depth, left, right, ends, (ahead, share * each))
+                    for i in range(height if k + depth == words else 0):
+                        to = (row + i) * outputs + first
+                        for c in range(0, PANEL, LANES):
+                            # A row's next outputs lie where no hardware prefetcher would look.
+                            prefetch(out, to + PANEL + c)
+                            store(out, to + c, count - c, load(own, i * PANEL + c, LANES))
+                    row += height
+    release(room)
 
 
 @kernel
-def multiply(threads: int, *args: Any) -> None:
-    """Runs `_multiply_part` on every thread. A `bias_at` of 0 means no bias."""
-    on_threads(_multiply_part, threads, args)
+def multiply(
+    threads: int,
+    like: np.ndarray,
+    x_at: int,
+    weight_at: int,
+    bias_at: int,
+    out_at: int,
+    rows: int,
+    outputs: int,
+    inputs: int,
+) -> None:
+    """A `bias_at` of 0 means no bias."""
+    work = like, x_at, weight_at, bias_at, out_at, rows, outputs, inputs
+    on_threads(_multiply_part, threads, work)

@@ -13,15 +13,24 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
 
-from p2p.engine.cpu.native.jit import helper
+from p2p.engine.cpu.native.jit import has_feature, helper
 
 LANES = 16
 
 _I32 = ir.IntType(32)
-_FLOATS = ir.VectorType(ir.FloatType(), LANES)
+FLOATS = ir.VectorType(ir.FloatType(), LANES)
 _HALVES = ir.VectorType(ir.HalfType(), LANES)
 _WORDS = ir.VectorType(_I32, LANES)
-_SHORTS = ir.VectorType(ir.IntType(16), LANES)
+SHORTS = ir.VectorType(ir.IntType(16), LANES)
+
+
+class _BFloat(ir.Type):
+    def _to_string(self) -> str:
+        return "bfloat"
+
+
+_BFLOATS = ir.VectorType(_BFloat(), LANES)
+PAIRS = ir.VectorType(_BFloat(), 2 * LANES)
 
 
 class _Vector(types.Type):
@@ -32,7 +41,7 @@ class _Vector(types.Type):
 @register_model(_Vector)
 class _VectorModel(models.PrimitiveModel):
     def __init__(self, manager: Any, numba_type: Any) -> None:
-        super().__init__(manager, numba_type, _FLOATS)
+        super().__init__(manager, numba_type, FLOATS)
 
 
 _VECTOR = _Vector()
@@ -49,39 +58,42 @@ def _words(value: int) -> Any:
     return ir.Constant(_WORDS, [value] * LANES)
 
 
-def _repeat(builder: Any, value: Any) -> Any:
+def repeat(builder: Any, value: Any) -> Any:
     empty = ir.Constant(ir.VectorType(value.type, LANES), None)
     return builder.shuffle_vector(builder.insert_element(empty, value, _I32(0)), empty, _words(0))
 
 
 def _lanes_below(builder: Any, count: Any) -> Any:
-    limit = _repeat(builder, builder.trunc(count, _I32))
+    limit = repeat(builder, builder.trunc(count, _I32))
     return builder.icmp_signed("<", ir.Constant(_WORDS, list(range(LANES))), limit)
 
 
-def _widen(builder: Any, stored: Any, dtype: Any) -> Any:
+def widen(builder: Any, stored: Any, dtype: Any) -> Any:
     if dtype == types.uint16:
-        return builder.bitcast(builder.shl(builder.zext(stored, _WORDS), _words(16)), _FLOATS)
+        return builder.bitcast(builder.shl(builder.zext(stored, _WORDS), _words(16)), FLOATS)
     if dtype == types.int16:
-        return builder.fpext(builder.bitcast(stored, _HALVES), _FLOATS)
+        return builder.fpext(builder.bitcast(stored, _HALVES), FLOATS)
     return stored
 
 
 def _narrow(builder: Any, value: Any, dtype: Any) -> Any:
+    if dtype == types.uint16 and has_feature("avx512bf16"):
+        rounded = call(builder, "llvm.x86.avx512bf16.cvtneps2bf16.512", _BFLOATS, value)
+        return builder.bitcast(rounded, SHORTS)
     if dtype == types.uint16:  # to nearest, ties to even
         bits = builder.bitcast(value, _WORDS)
         odd = builder.and_(builder.lshr(bits, _words(16)), _words(1))
         rounded = builder.add(bits, builder.add(odd, _words(0x7FFF)))
         bits = builder.select(builder.fcmp_unordered("uno", value, value), _words(-1), rounded)
-        return builder.trunc(builder.lshr(bits, _words(16)), _SHORTS)
+        return builder.trunc(builder.lshr(bits, _words(16)), SHORTS)
     if dtype == types.int16:
-        return builder.bitcast(builder.fptrunc(value, _HALVES), _SHORTS)
+        return builder.bitcast(builder.fptrunc(value, _HALVES), SHORTS)
     return value
 
 
 def _place(builder: Any, memory: Any, index: Any, dtype: Any) -> tuple[Any, Any, str]:
     """The address of a vector, its type in memory, and that type's name in LLVM's intrinsics."""
-    stored, name = (_FLOATS, "v16f32") if dtype == types.float32 else (_SHORTS, "v16i16")
+    stored, name = (FLOATS, "v16f32") if dtype == types.float32 else (SHORTS, "v16i16")
     return builder.bitcast(builder.gep(memory, [index]), stored.as_pointer()), stored, name
 
 
@@ -93,6 +105,31 @@ def pointer(typing: Any, address: Any, like: Any) -> Any:
         return builder.inttoptr(args[0], context.get_value_type(signature.return_type))
 
     return types.CPointer(like.dtype)(types.int64, like), emit
+
+
+@intrinsic
+def moved(typing: Any, memory: Any, index: Any) -> Any:
+    """A pointer to `memory[index]`."""
+    return memory(memory, types.int64), lambda _, builder, __, args: builder.gep(args[0], args[1:])
+
+
+@intrinsic
+def allocate(typing: Any, size: Any) -> Any:
+    """The address of `size` bytes, a multiple of 64, that start a cache line."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        memory = call(builder, "aligned_alloc", cgutils.voidptr_t, args[0].type(64), args[0])
+        return builder.ptrtoint(memory, args[0].type)
+
+    return types.int64(types.int64), emit
+
+
+@intrinsic
+def release(typing: Any, address: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        call(builder, "free", ir.VoidType(), builder.inttoptr(args[0], cgutils.voidptr_t))
+
+    return types.void(types.int64), emit
 
 
 @intrinsic
@@ -110,7 +147,7 @@ def load(typing: Any, memory: Any, index: Any, count: Any) -> Any:
                 operands = address, _I32(2), _lanes_below(builder, args[2]), stored(None)
                 loaded = call(builder, f"llvm.masked.load.{name}.p0", stored, *operands)
                 builder.store(loaded, result)
-        return _widen(builder, builder.load(result), memory.dtype)
+        return widen(builder, builder.load(result), memory.dtype)
 
     return _VECTOR(memory, types.int64, types.int64), emit
 
@@ -133,13 +170,17 @@ def store(typing: Any, memory: Any, index: Any, count: Any, value: Any) -> Any:
     return types.void(memory, types.int64, types.int64, _VECTOR), emit
 
 
+def emit_prefetch(builder: Any, address: Any) -> None:
+    address = builder.bitcast(address, cgutils.voidptr_t)
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), address, _I32(0), _I32(2), _I32(1))
+
+
 @intrinsic
 def prefetch(typing: Any, memory: Any, index: Any) -> Any:
     """Starts to read `memory[index]` into the cache. A bad address is harmless."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        address = builder.bitcast(builder.gep(args[0], [args[1]]), cgutils.voidptr_t)
-        call(builder, "llvm.prefetch.p0", ir.VoidType(), address, _I32(0), _I32(2), _I32(1))
+        emit_prefetch(builder, builder.gep(args[0], [args[1]]))
 
     return types.void(memory, types.int64), emit
 
@@ -149,7 +190,7 @@ def splat(typing: Any, value: Any) -> Any:
     """A number in every lane; a vector as it is."""
     if value == _VECTOR:
         return _VECTOR(_VECTOR), lambda context, builder, signature, args: args[0]
-    return _VECTOR(types.float32), lambda context, builder, _, args: _repeat(builder, args[0])
+    return _VECTOR(types.float32), lambda context, builder, _, args: repeat(builder, args[0])
 
 
 @intrinsic
@@ -159,7 +200,7 @@ def between(typing: Any, value: Any, start: Any, stop: Any, other: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         after = builder.not_(_lanes_below(builder, args[1]))
         inside = builder.and_(after, _lanes_below(builder, args[2]))
-        return builder.select(inside, args[0], _repeat(builder, args[3]))
+        return builder.select(inside, args[0], repeat(builder, args[3]))
 
     return _VECTOR(_VECTOR, types.int64, types.int64, types.float32), emit
 
@@ -168,7 +209,7 @@ def _operation(build: Callable[..., Any], returns: Any = _VECTOR) -> Any:
     """An intrinsic of one to three vectors, from a function that emits its instructions."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return build(builder, *(a if a.type == _FLOATS else _repeat(builder, a) for a in args))
+        return build(builder, *(a if a.type == FLOATS else repeat(builder, a) for a in args))
 
     def typed(*args: Any) -> Any:
         return returns(*(arg if arg == _VECTOR else types.float32 for arg in args)), emit
@@ -193,45 +234,16 @@ def _larger(builder: Any, a: Any, b: Any) -> Any:
 
 
 maximum = _operation(_larger)  # the first, if either is NaN
-fma = _operation(lambda emit, a, b, c: call(emit, "llvm.fmuladd.v16f32", _FLOATS, a, b, c))
+fma = _operation(lambda emit, a, b, c: call(emit, "llvm.fmuladd.v16f32", FLOATS, a, b, c))
 total = _operation(lambda emit, a: _reduce(emit, a, ir.IRBuilder.fadd), types.float32)
 largest = _operation(lambda emit, a: _reduce(emit, a, _larger), types.float32)
 _at_most = _operation(lambda emit, a, b: emit.select(emit.fcmp_ordered("<", b, a), b, a))
-_zero_if_less = _operation(
-    lambda emit, a, b, c: emit.select(emit.fcmp_ordered("<", a, b), _FLOATS(None), c)
+zero_if_less = _operation(
+    lambda emit, a, b, c: emit.select(emit.fcmp_ordered("<", a, b), FLOATS(None), c)
 )
 _low_bits_as_exponent = _operation(
-    lambda emit, a: emit.bitcast(emit.shl(emit.bitcast(a, _WORDS), _words(23)), _FLOATS)
+    lambda emit, a: emit.bitcast(emit.shl(emit.bitcast(a, _WORDS), _words(23)), FLOATS)
 )
-
-
-class _BFloat(ir.Type):
-    def _to_string(self) -> str:
-        return "bfloat"
-
-
-_PAIRS = ir.VectorType(_BFloat(), 2 * LANES)
-_dot_pairs = _operation(
-    lambda emit, a, b, c: call(
-        emit,
-        "llvm.x86.avx512bf16.dpbf16ps.512",
-        _FLOATS,
-        c,
-        emit.bitcast(a, _PAIRS),
-        emit.bitcast(b, _PAIRS),
-    )
-)
-
-
-def dot(like: Any, a: Any, b: Any, c: Any) -> Any:
-    """`a * b + c`. For bfloat16, which needs AVX512-BF16, each lane of `a` and `b` is a pair."""
-    raise NotImplementedError("only kernels can call this")
-
-
-@overload(dot, jit_options={"forceinline": True})
-def _choose_dot(like, a, b, c):  # type: ignore[no-untyped-def]  # numba compares the signatures
-    operation = _dot_pairs if like.dtype == types.uint16 else fma
-    return lambda like, a, b, c: operation(a, b, c)
 
 
 def _overload_operator(python_operator: Any, instruction: str) -> None:
@@ -264,4 +276,4 @@ def exp(x: Any) -> Any:
     low = fma(fma(rest, 1 / 6, 0.5), square, rest + 1.0)
     high = fma(fma(rest, 1 / 5040, 1 / 720), square, fma(rest, 1 / 120, 1 / 24))
     series = fma(high, square * square, low)
-    return _zero_if_less(x, -87.0, series * _low_bits_as_exponent(rounded))
+    return zero_if_less(x, -87.0, series * _low_bits_as_exponent(rounded))

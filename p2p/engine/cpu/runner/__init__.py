@@ -7,6 +7,7 @@ from p2p.engine.cpu.runner import (  # noqa: F401
     hybrid,
     inputs,
     logits,
+    lookup,
     sampling,
     speculation,
 )

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from numpy import ndarray as Array
 
+from p2p.engine.cpu.native.nucleus import keep_nucleus
 from p2p.engine.cpu.runner.registry import on_arrays, replaces, replaces_kernel
 
 
@@ -169,32 +170,9 @@ def apply_top_k_top_p(
     if k is None and p is None:
         return logits
     logits = logits.float()
+    logits = logits if logits.stride(1) == 1 else logits.contiguous()
     count, vocabulary = logits.shape
-    top_ks = [vocabulary] * count if k is None else k.tolist()
-    top_ps = [1.0] * count if p is None else p.tolist()
-    for values, top_k, top_p in zip(logits.numpy(), top_ks, top_ps, strict=True):
-        if (top_k < vocabulary or top_p < 1) and np.isfinite(peak := values.max()):
-            tokens = _nucleus(values, peak, top_k, top_p)
-            kept = values[tokens]
-            values[:] = -np.inf
-            values[tokens] = kept
+    top_ks = np.full(count, vocabulary) if k is None else k.numpy().astype(np.int64)
+    top_ps = np.ones(count) if p is None else p.numpy().astype(np.float64)
+    keep_nucleus(logits.data_ptr(), logits.stride(0), vocabulary, top_ks, top_ps)
     return logits
-
-
-def _nucleus(values: Array, peak: float, top_k: int, top_p: float) -> Array:
-    """The tokens that top-k and then top-p keep. Of equals, the lower ids come first."""
-    has_top_k = top_k < len(values)
-    mass = 0 if has_top_k else np.exp(values - peak).sum()
-    # Sorting the vocabulary takes milliseconds: look only as far below the peak as is needed.
-    for depth in (2, 4, 6, 8, 10, 12, 16, 24, np.inf):
-        tokens = np.flatnonzero(values > peak - depth)
-        if len(tokens) >= top_k:
-            break
-        if not has_top_k and np.exp(values[tokens] - peak).sum() >= top_p * mass:
-            break
-    near = values[tokens]
-    best = np.sort(near)[::-1][:top_k]
-    if top_p < 1:
-        masses = np.cumsum(np.exp(best - peak), dtype=np.float64)
-        best = best[: np.searchsorted(masses, top_p * (mass or masses[-1])) + 1]
-    return np.concatenate([tokens[near > best[-1]], tokens[near == best[-1]]])[: len(best)]

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from numpy import ndarray as Array
 from torch import Tensor
+from vllm.v1.worker.gpu.sample.sampler import Sampler
 
 from p2p.engine.cpu.native.jit import LIKE
 from p2p.engine.cpu.native.sampling import pick
@@ -54,6 +55,22 @@ def gumbel_sample(
     divisors = temperatures if apply_temperature else temperatures != 0
     positions = pos.numpy() + is_drafting * _DRAFT_SHIFT
     return torch.from_numpy(pick_tokens(logits, divisors, seed.numpy()[slots], positions))
+
+
+def divide_while_picking(sampler: Any) -> None:
+    """Spares a step that needs only temperatures vLLM's float32 copy of all its logits."""
+    general, states = sampler.sample, sampler.sampling_states
+
+    def sample(
+        logits: Tensor, rows: Tensor, _: Tensor, slots: Array, pos: Tensor, *rest: Any, **asked: Any
+    ) -> Any:
+        if any(asked.values()) or sampler.may_mask_logits[slots].any():
+            return general(logits, rows, _, slots, pos, *rest, **asked)
+        noise = states.temperature.gpu, states.seeds.gpu, pos
+        return gumbel_sample(logits, rows, *noise, True, False), logits
+
+    if type(sampler) is Sampler and not (sampler.use_fp64_gumbel or sampler.return_sampling_mask):
+        sampler.sample = sample
 
 
 @replaces("sample.logprob:compute_token_logprobs")
