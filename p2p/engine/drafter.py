@@ -10,6 +10,7 @@ import torch
 from vllm.utils.torch_utils import PIN_MEMORY, async_tensor_h2d
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 
+from p2p.engine.confidence import ConfidentDrafts
 from p2p.ring.messages import Result, Step
 
 _NUM_REJECTED = 6  # its place among the arguments of `propose`, after the batch
@@ -31,6 +32,8 @@ class Drafter:
         self._tokens_read = np.zeros(runner.max_num_reqs, np.int64)  # by slot
         self._new: list[tuple[str, int]] = []
         self._finish: Callable[[Result], None] | None = None
+        suits = not asynchronous and ConfidentDrafts.suits(runner.speculator)
+        self._confident = ConfidentDrafts(runner.speculator) if suits else None
         self._speculate = runner.speculator.propose
         runner.speculator.propose = self._propose
 
@@ -60,9 +63,9 @@ class Drafter:
         if len(behind):
             self._gather_blocks(batch.idx_mapping, batch.num_reqs_after_padding)
         self._tokens_read[slots] = computed + batch.num_scheduled_tokens
-        drafts = self._speculate(batch, *args, **options)
+        drafts, lengths = self._draft(batch, args, options)
 
-        wanted = drafts[:, : options["num_speculative_tokens"]]
+        wanted = drafts[:, : max(lengths)]
         on_host = torch.empty(wanted.shape, dtype=wanted.dtype, device="cpu", pin_memory=PIN_MEMORY)
         on_host.copy_(wanted, non_blocking=True)
         stopwatch.stop()
@@ -70,10 +73,26 @@ class Drafter:
         def finish(result: Result) -> None:
             result.draft_s = stopwatch.wait()
             if on_host.numel():
-                result.drafts = [_until_padding(row) for row in on_host.tolist()]
+                result.drafts = [
+                    _until_padding(row[:length])
+                    for row, length in zip(on_host.tolist(), lengths, strict=True)
+                ]
 
         self._finish = finish
         return drafts
+
+    def _draft(self, batch: Any, args: tuple[Any, ...], options: Any) -> tuple[Any, list[int]]:
+        """The guesses, and how many of them each request has."""
+        length, confident = options["num_speculative_tokens"], self._confident
+        if confident is not None:
+            confident.learn(batch, num_sampled=args[_NUM_REJECTED - 2])
+            confident.begin(length)
+        if confident is None or not length:
+            return self._speculate(batch, *args, **options), [length] * batch.num_reqs
+        most = {"num_speculative_tokens": self._runner.num_speculative_steps}
+        return self._speculate(batch, *args, **options | most), confident.lengths(
+            batch.idx_mapping_np
+        )
 
     def _catch_up(self, slot: int, until: int, args: tuple[Any, ...], options: Any) -> None:
         """Give the draft model a request's unread tokens, as if they were pieces of a prompt."""

@@ -69,7 +69,7 @@ class DraftingScheduler(RingScheduler):
                     self.guessed += guessed
                     self.accepted += accepted
         if output.drafts:
-            passes = scheduled.num_spec_tokens_to_schedule
+            passes = max(1, *map(len, output.drafts))
             self._drafter_time.record(self._planned_load, output.draft_s / passes)
 
     def _attach_drafts(self, output: DraftedOutput) -> None:

@@ -4,6 +4,8 @@ import statistics
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
 
+import numpy as np
+
 # The chance that a guess is right before any was checked, for each class of `Odds`.
 LOOKUP_PRIOR = (0.0, 0.2, 0.4, 0.7, 0.85, 0.93)
 MODEL_PRIOR = (0.7, 0.7, 0.7, 0.7)
@@ -14,6 +16,7 @@ _FADE = 0.98
 # The model of a trip's time is rough, so a smaller gain may well be a loss.
 _LEAST_GAIN = 1.05
 _PASSES_KEPT = 7
+_CONFIDENCES = 8
 
 
 class Odds:
@@ -48,6 +51,34 @@ class Odds:
         """Drift back to the prior, so that guessing which was given up is tried again one day."""
         self._right = [count * _FADE for count in self._right]
         self._tried = [count * _FADE for count in self._tried]
+
+
+class Calibration:
+    """The chance that a guess is right, from the probability that the drafter itself gave it."""
+
+    def __init__(self) -> None:
+        # A drafter that is unsure between near-equals is right more often than it thinks.
+        self._prior = _PRIOR_WEIGHT * np.linspace(0.25, 0.95, _CONFIDENCES)
+        self._right, self._tried = np.zeros((2, _CONFIDENCES))
+
+    @property
+    def mean(self) -> float:
+        believed = MODEL_PRIOR[0] * _PRIOR_WEIGHT
+        return float((self._right.sum() + believed) / (self._tried.sum() + _PRIOR_WEIGHT))
+
+    def chances(self, confidences: np.ndarray) -> np.ndarray:
+        by_class = (self._right + self._prior) / (self._tried + _PRIOR_WEIGHT)
+        return by_class[self._classes(confidences)]
+
+    def record(self, confidences: np.ndarray, accepted: int) -> None:
+        judged = self._classes(confidences[: accepted + 1])
+        keep = (1 - 1 / (_CONFIDENCES * _MEMORY)) ** len(judged)
+        self._right = self._right * keep + np.bincount(judged[:accepted], minlength=_CONFIDENCES)
+        self._tried = self._tried * keep + np.bincount(judged, minlength=_CONFIDENCES)
+
+    @staticmethod
+    def _classes(confidences: np.ndarray) -> np.ndarray:
+        return np.minimum(confidences * _CONFIDENCES, _CONFIDENCES - 1).astype(np.intp)
 
 
 class DrafterTime:

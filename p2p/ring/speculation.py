@@ -15,7 +15,7 @@ _SHORTHANDS = {
     "spec_tokens": "num_speculative_tokens",
 }
 _OPTIONS = ("speculative_config", *_SHORTHANDS)
-_DEFAULT_TOKENS = {"ngram": 16, None: 8, "draft_model": 8, "eagle": 4, "eagle3": 4}
+_DEFAULT_TOKENS = {"ngram": 16, None: 12, "draft_model": 12, "eagle": 4, "eagle3": 4}
 # Each changes a step's shape on the last stage, after the others have run it.
 _ONE_STAGE_ONLY = ("enable_adaptive_verification", "prefill_context_kv_only")
 # The tokens that a device verifies in about the time of one.

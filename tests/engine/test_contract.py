@@ -101,6 +101,12 @@ SEAMS = [
     ),
     (f"{SPECULATION}/rejection_sampler.py", "RejectionSampler._verify", "rejection_sample"),
     (f"{SPECULATION}/speculator.py", "DraftModelSpeculator", "draft_attn_layer_names"),
+    (f"{SPECULATION}/speculator.py", "DraftModelSpeculator.sample_draft", "compute_draft_logits"),
+    (
+        f"{SPECULATION}/autoregressive/speculator.py",
+        "AutoRegressiveSpeculator._multi_step_decode",
+        "_decode",
+    ),
     ("config/vllm.py", "VllmConfig", "max_concurrent_batches max_in_flight_tokens"),
     ("v1/engine/core.py", "EngineCore.__init__", "max_concurrent_batches scheduler"),
     ("v1/engine/core.py", "EngineCore.step_with_batch_queue", "should_schedule"),
@@ -116,6 +122,7 @@ SEAMS = [
         "next_decode_eligible_step num_in_flight_tokens is_prefill_chunk get_request_counts",
     ),
     ("v1/core/sched/scheduler.py", "Scheduler", "_has_decode_awaiting_cadence kv_cache_manager"),
+    ("v1/core/sched/scheduler.py", "Scheduler", "finished_req_ids reset_preempted_req_ids"),
     ("v1/core/block_pool.py", "BlockPool", "get_num_free_blocks"),
     ("distributed/parallel_state.py", "single_pp_stage", "_PP_SINGLE_STAGE"),
     (

@@ -2,12 +2,20 @@
 
 import random
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from p2p.ring import lookup
-from p2p.ring.drafting import LOOKUP_PRIOR, MODEL_PRIOR, DrafterTime, DraftLengths, Odds
+from p2p.ring.drafting import (
+    LOOKUP_PRIOR,
+    MODEL_PRIOR,
+    Calibration,
+    DrafterTime,
+    DraftLengths,
+    Odds,
+)
 from p2p.ring.lookup import LONGEST_MATCH, Lookup
 
 ALLOWED = range(1, 17)
@@ -81,6 +89,16 @@ def test_guessing_that_was_given_up_is_tried_again_after_a_while():
         odds.fade()
         plans += 1
     assert 10 < plans < 500
+
+
+def test_confidence_comes_to_mean_what_was_accepted_at_it():
+    calibration = Calibration()
+    for _ in range(100):
+        calibration.record(np.array([0.3, 1.0, 0.6]), accepted=1)
+    unsure, sure, unjudged = calibration.chances(np.array([0.3, 1.0, 0.6]))
+    assert unsure > 0.9 and sure < 0.1
+    assert unjudged == Calibration().chances(np.array([0.6]))
+    assert calibration.mean == pytest.approx(0.5, abs=0.01)
 
 
 def test_a_drafters_time_ignores_a_slow_first_pass_and_is_kept_for_each_load():
