@@ -24,6 +24,9 @@ from p2p.engine.executor import RingExecutor
 from p2p.link.channel import Channel
 from p2p.ring.pacing import Pacer
 
+# Between two steps, so that the ring starts on the first prompts while the rest are tokenized.
+_ADMITTED_AT_ONCE = 64
+
 
 @dataclass(frozen=True)
 class Answer:
@@ -88,10 +91,12 @@ class Generator:
         engine = self.engine
         # Enough to refill the running batch at once, without tokenizing a whole file up front.
         window = 2 * engine.vllm_config.scheduler_config.max_num_seqs
+        burst = window if self.ring is None else _ADMITTED_AT_ONCE
         admitted = 0
         with failures.explained(0, "generating"):
             while admitted < len(requests) or engine.has_unfinished_requests():
-                while admitted < len(requests) and engine.get_num_unfinished_requests() < window:
+                until = min(len(requests), admitted + burst)
+                while admitted < until and engine.get_num_unfinished_requests() < window:
                     if error := self._admit(admitted, requests[admitted], sampling):
                         yield Answer(admitted, error=error)
                     admitted += 1
@@ -128,7 +133,7 @@ class Generator:
         ):
             if name in values:
                 values[name] = kind(**values[name])
-        return SamplingParams(**values, output_kind=RequestOutputKind.FINAL_ONLY)
+        return SamplingParams(**values, output_kind=RequestOutputKind.FINAL_ONLY, skip_clone=True)
 
 
 def _answer(output: Any) -> Answer:
