@@ -2,7 +2,7 @@
 
 iroh's generated Python copies outgoing data byte by byte. It also gives up the GIL about ten
 times in a call, and beside a busy thread each time costs a switch interval. Here a call copies
-its data in one go and keeps the GIL.
+its data in one go and keeps the GIL, unless it is a long write.
 
 iroh's thread runs a future's callback with the connection locked. A Python callback would wait
 there for the GIL, and deadlock with these calls: never await a generated method of a connection
@@ -20,6 +20,9 @@ import iroh
 from iroh import iroh_ffi as ffi
 
 T = TypeVar("T")
+
+# iroh copies a write once more, a byte at a time. From this size on, other threads run meanwhile.
+LONG_WRITE_BYTES = 64 * 1024
 
 _LENGTH = struct.Struct(">i")
 _WRITABLE = 0x200
@@ -70,7 +73,10 @@ def set_priority(stream: iroh.SendStream, priority: int) -> Steps[None]:
 
 def write(stream: iroh.SendStream, queue: deque[memoryview], size: int) -> Steps[None]:
     """Write the first `size` bytes in the queue, and take them from it."""
-    yield _start("void", stream, "write_all", _gathered(queue, size))
+    function, handle = _method(stream, "write_all")
+    if size >= LONG_WRITE_BYTES:
+        function = ffi._UniffiLib.uniffi_iroh_ffi_fn_method_sendstream_write_all
+    yield Call("void", function(handle, _gathered(queue, size)))
 
 
 def finish(stream: iroh.SendStream) -> Steps[None]:
