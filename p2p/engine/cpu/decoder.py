@@ -5,6 +5,7 @@ small model it takes as long as the weights of a one-token step do.
 """
 
 from collections.abc import Iterator
+from functools import partial
 from itertools import groupby
 from typing import Any
 
@@ -13,6 +14,7 @@ import torch
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.activation import SiluAndMul
 from vllm.model_executor.layers.layernorm import RMSNorm
+from vllm.model_executor.models.utils import PPMissingLayer
 
 from p2p.engine.cpu.attention import Batch, PagedAttention, likes_of
 from p2p.engine.cpu.layers import is_plain_linear
@@ -38,6 +40,25 @@ def fuse_layers(model: torch.nn.Module) -> None:
         first.forward = Stretch([first, *rest])
         for layer in rest:
             layer.forward = _pass_on
+    working = [
+        layer
+        for layer in decoder.layers
+        if layer._forward_hooks
+        or layer._forward_pre_hooks
+        or not (layer.forward is _pass_on or isinstance(layer, PPMissingLayer))
+    ]
+    decoder.forward = partial(_forward, decoder, working)
+
+
+def _forward(
+    decoder: Any, layers: list[Any], input_ids: Any, inputs_embeds: Any, position_ids: Any, **_: Any
+) -> tuple[torch.Tensor]:
+    """Transformers' own also visits every idle layer, and prepares masks that vLLM ignores."""
+    x = decoder.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
+    angles = decoder.rotary_emb(x, position_ids)
+    for layer in layers:
+        x = layer(x, position_embeddings=angles, attention_mask=None)
+    return (decoder.norm(x),)
 
 
 def _pass_on(hidden_states: torch.Tensor, **unused: Any) -> torch.Tensor:

@@ -24,6 +24,7 @@ def load_kernels(model: torch.nn.Module, dtype: torch.dtype, samples: bool) -> N
         if isinstance(product := getattr(module, "cpu_linear", None), Panels):
             product(torch.empty(0, product.inputs, dtype=product.dtype), None, None)
         if isinstance(attention := getattr(module, "impl", None), PagedAttention):
+            module.kv_cache[:2].zero_()  # a virtual machine can take milliseconds over a new page
             attention.forward(module, rows, rows, rows, module.kv_cache, batch, rows)
         if isinstance(module.forward, Stretch):
             module.forward.run(rows, rows, rows, batch, 0, 0)

@@ -173,7 +173,7 @@ def _mix(height: int, cache: Cache, pages: Any, span: Any, weights: Any, sums: A
 
 
 @helper
-def _below(row: tuple[int, int], group: int) -> tuple[int, int]:
+def _below(row: tuple[int, int], group: int) -> Any:
     """The next pair of a token and a member of the group of query heads."""
     return (row[0], row[1] + 1) if row[1] + 1 < group else (row[0] + 1, np.int64(0))
 
