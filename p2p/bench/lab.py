@@ -34,7 +34,8 @@ def interleave(
                 continue
             try:
                 if turn < 0:
-                    run(case, case.workload.at_most(requests=256, tokens=8))
+                    at_once = case.system.settings.max_num_seqs or case.workload.requests
+                    run(case, case.workload.at_most(at_once, tokens=8))
                     continue
                 result.runs.append(run(case, replace(case.workload, turn=turn)))
             except P2PError as error:
