@@ -11,6 +11,7 @@ MIN_CHUNK_TOKENS = 32
 _SHARPNESS = 16
 _PIECES = np.unique(np.geomspace(1, 4096, 96).round())
 _AS_GOOD = 1.005
+_LINK_HOPE = 0.6
 _STEEPEST_TAPER, _FLATTEST_TAPER = 0.5, 0.95
 
 
@@ -36,12 +37,13 @@ class Ring(NamedTuple):
 
     costs: np.ndarray  # for each server: seconds for a step, for a token, and for a sampled token
     latency_s: float
+    links: slice = slice(0)  # their rows
 
     def drafting(self, seconds: float) -> "Ring":
         """With a drafter that adds so long to each step of the last stage."""
         costs = self.costs.copy()
         costs[-1, 0] += seconds
-        return Ring(costs, self.latency_s)
+        return self._replace(costs=costs)
 
     def serving_s(self, tokens: np.ndarray | float, sampled: np.ndarray | float) -> np.ndarray:
         """By server, then by step."""
@@ -71,13 +73,16 @@ class Ring(NamedTuple):
         sizes = np.ceil(total / _PIECES).clip(min(MIN_CHUNK_TOKENS, total), budget)
         serving_s = self.serving_s(sizes, 0)
         trip_s = self.latency_s + serving_s.sum(axis=0)
+        # A link's time includes copying at its ends, which the next message need not wait for. If
+        # it can carry more than it seems to, only larger pieces will show that.
+        serving_s[self.links] *= _LINK_HOPE
         at_once = np.minimum(most_steps, most_tokens // sizes)
         apart_s = np.maximum(serving_s.max(axis=0), trip_s / at_once)
         total_s = trip_s + (np.ceil(total / sizes) - 1) * apart_s
         size = float(sizes[total_s <= _AS_GOOD * total_s.min()].min())
         size = min(self._tapered(load) or size, 1.5 * size)
         # A sliver left over would cost a step of its own.
-        return min(max(size, load.unsent) if load.unsent < 1.3 * size else size, budget)
+        return min(max(size, load.unsent) if load.unsent < 1.45 * size else size, budget)
 
     def _tapered(self, load: Load) -> float | None:
         """Behind a slowest first stage, pieces can shrink as fast as the others catch up.

@@ -100,7 +100,8 @@ class Pacer:
         host, *stages = (cost.fit() for cost in (self._host, *self._stages))
         links = [(0, token_s, 0) for token_s in self._links.token_s]
         first = [stages[0], host] if self.host_overlaps else [stages[0] + host]
-        self.ring = Ring(np.array([*first, *links, *stages[1:]]), self._links.latency_s)
+        costs = np.array([*first, *links, *stages[1:]])
+        self.ring = Ring(costs, self._links.latency_s, slice(len(first), len(first) + len(links)))
         self._planned: tuple[tuple[Load, int | None], Pace] | None = None
 
     def round_s(self, requests: int, tokens_each: float, draft_s: float = 0.0) -> float:

@@ -21,6 +21,7 @@ class Hardware:
     host: tuple[float, float, float] = (3e-4, 1e-6, 3e-5)
     host_overlaps: bool = True
     noise: float = 0.0
+    copy_s: float = 0.0  # for a byte, at a link's ends: it delays a message, but not the next one
 
 
 def gpus(stages, rtt_s=0.1, bits_per_s=1e9):
@@ -125,7 +126,7 @@ class Simulation:
             sending_s = 8 * size / hardware.bits_per_s
             self._link_free[rank] = max(done, self._link_free[rank]) + sending_s
             jitter_s = self._random.expovariate(1) * hardware.noise / 100
-            arrived = self._link_free[rank] + hardware.rtt_s / 2 + jitter_s
+            arrived = self._link_free[rank] + hardware.rtt_s / 2 + jitter_s + hardware.copy_s * size
             arrived = self._last_arrival[rank] = max(arrived, self._last_arrival[rank])
         self.trips.append(Trip(work, times, arrived, size, self.draft_s))
         return self.trips[-1]

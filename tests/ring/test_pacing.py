@@ -2,6 +2,7 @@
 
 import random
 import statistics
+from dataclasses import replace
 from itertools import pairwise
 
 import pytest
@@ -79,6 +80,16 @@ def test_behind_a_slower_first_stage_a_prompts_last_chunks_are_its_smallest():
     assert sizes == sorted(sizes, reverse=True)
     assert sizes[0] / 2 > sizes[-1] > 64
     assert taken_s < min(pieces * 0.01 + 0.8 + 0.01 + 0.6 / pieces for pieces in range(1, 30))
+
+
+def test_prompts_fill_a_link_whose_ends_take_time_to_copy():
+    ring = Simulation(replace(gpus(4), copy_s=5e-9))
+    ring.run(requests(1024, wanted=8))
+    before, started = len(ring.trips), ring.now
+    ring.run(batch := requests(1024, wanted=30))
+    took_s = max(request.token_times[0] for request in batch) - 4 * (0.05 + 0.012)
+    sent = sum(trip.work.tokens for trip in ring.trips[before:] if trip.back_at <= started + took_s)
+    assert sent * 8 * 10240 / 1e9 > 0.75 * took_s
 
 
 def test_a_prompt_is_not_cut_where_every_piece_would_cost_a_whole_step():
