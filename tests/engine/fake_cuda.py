@@ -215,6 +215,7 @@ def _fake_kernels():
     from vllm.model_executor.warmup.jit_warmup import JitWarmupRegistry
     from vllm.triton_utils import tl
     from vllm.v1.worker.gpu.sample import sampler
+    from vllm.v1.worker.gpu.spec_decode import rejection_sampler
 
     class NoInductorPasses:
         configure = add = _returning(None)
@@ -224,6 +225,7 @@ def _fake_kernels():
     sys.modules[passes.__name__] = vllm.compilation.passes.pass_manager = passes
     JitWarmupRegistry.warmup = tl.debug_barrier = _returning(None)
     sampler.get_num_nans = lambda logits: logits.isnan().sum(-1, dtype=torch.int32)
+    rejection_sampler.get_num_nans = sampler.get_num_nans
     sampler.apply_top_k_top_p = lambda logits, *args, **kwargs: logits  # the tests are greedy
 
 

@@ -60,5 +60,6 @@ def _stage(ring, rank, inboxes, ledger, reports):
         from tests.engine import stage_process
 
         reports.put((rank, stage_process.run(ring, rank, inboxes, ledger)))
-    except BaseException:
+    except BaseException as error:
+        error.__suppress_context__ = False  # a user is spared vLLM's own traceback
         reports.put((rank, traceback.format_exc()))

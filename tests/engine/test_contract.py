@@ -162,7 +162,7 @@ def test_a_draft_model_reads_of_a_batch_only_what_a_catching_up_piece_has():
 
 def test_drafts_are_verified_with_the_arguments_that_the_verifier_expects():
     stock = definition(f"{SPECULATION}/rejection_sampler_utils.py", "rejection_sample")
-    expected = """target_logits draft_logits draft_sampled cu_num_logits pos idx_mapping
+    expected = """target_logits draft_logits_cache draft_sampled cu_num_logits pos idx_mapping
         expanded_idx_mapping expanded_local_pos temperature seed num_speculative_steps
         synthetic_conditional_rates"""
     assert [argument.arg for argument in stock.args.args[:12]] == expected.split()

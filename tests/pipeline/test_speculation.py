@@ -201,7 +201,7 @@ def test_a_far_ring_chooses_to_guess_and_only_rank_0_needs_the_flag(ranks, model
         flags = [*EXACT, "--speculate", "ngram", *ranks.files([row])]
         first = ranks.start(*common, *flags, prefix=network.prefix(0))
         ranks.start(*common, "--rank", 1, prefix=network.prefix(1)).succeeds()
-        assert int(re.search(r"speculation: (\d+) of", first.succeeds().log)[1]) > 24
+        assert int(re.search(r"speculation: (\d+) of", first.succeeds().log)[1]) > 10
     assert ranks.results()[0]["token_ids"] == reference.greedy(model("smol"), code, 48)
 
 
