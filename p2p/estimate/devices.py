@@ -19,14 +19,16 @@ class Overheads:
     """Seconds that go to neither weights nor KV cache."""
 
     step_s: float
+    handover_s: float  # for a step that comes or goes by a link
     layer_s: float  # for each layer of a step
     request_s: float  # for each request of a step, on every stage
     schedule_s: float  # for each request of a step, on rank 0
+    sample_s: float  # and on the last stage
     all_reduce_s: float = 0.0  # twice a layer, on a stage of several GPUs
 
 
-GPU_OVERHEADS = Overheads(1e-3, 30e-6, 3e-6, 10e-6, 10e-6)
-CPU_OVERHEADS = Overheads(1.0e-3, 130e-6, 10e-6, 30e-6)
+GPU_OVERHEADS = Overheads(1e-3, 0, 30e-6, 3e-6, 10e-6, 3e-6, 10e-6)
+CPU_OVERHEADS = Overheads(3e-3, 1e-3, 30e-6, 60e-6, 100e-6, 80e-6)
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 
 from p2p.estimate.stage import Seconds, Step
 from p2p.ring.pacing import max_depth
@@ -12,6 +13,8 @@ from p2p.ring.pacing import max_depth
 # Headers and tags add this to a link's bytes, and each hop takes this long besides its delay.
 _WIRE_FACTOR = 1.06
 _HOP_S = 0.4e-3
+# Times vary, so where a trip and the queue at the slowest stage are alike, a ring waits for both.
+_SHARPNESS = 6
 _PROMPT_PIECES = (128, 256, 512, 1024, 2048, 8192)
 _ROUND_TRIP = "the link's round trip"
 
@@ -106,25 +109,20 @@ class Ring:
     def _round(self, load: Load, requests: int, joining: float) -> _Phase:
         """Every running request gains a token. `joining` is the share that brings its prompt."""
 
-        def times(depth: int) -> tuple[_Phase, _Phase]:
+        @cache
+        def at(depth: int) -> _Phase:
             each, prompt = requests / depth, load.prompt_tokens
             context = prompt + load.output_tokens / 2
-            return self._times(Step(each * (1 - joining), context, each * joining * prompt, prompt))
-
-        def fills_the_ring(depth: int) -> bool:
-            one, every = times(depth)
-            return depth * one.seconds >= every.seconds
-
-        def round_at(depth: int) -> tuple[float, int]:
-            one, every = times(depth)
-            return max(depth * one.seconds, every.seconds), depth
+            step = Step(each * (1 - joining), context, each * joining * prompt, prompt)
+            one, every = self._times(step)
+            # A step alone has no other to queue behind.
+            queue_s = depth * one.seconds if depth > 1 else 0
+            seconds = (queue_s**_SHARPNESS + every.seconds**_SHARPNESS) ** (1 / _SHARPNESS)
+            return _Phase(seconds, (one if queue_s > every.seconds / 2 else every).limit, depth)
 
         # More steps are smaller, which shortens the trip but reads the weights more often.
-        deepest = min(requests, max_depth(len(self.stages)))
-        full = bisect_left(range(deepest + 1), True, lo=1, key=fills_the_ring)
-        seconds, depth = min(round_at(max(full - 1, 1)), round_at(min(full, deepest)))
-        one, every = times(depth)
-        return _Phase(seconds, (one if full <= deepest else every).limit, depth)
+        depths = range(min(requests, max_depth(len(self.stages))) if len(self.stages) > 1 else 1)
+        return at(bisect_left(depths, True, lo=1, key=lambda d: at(d + 1).seconds >= at(d).seconds))
 
     def _times(self, step: Step) -> tuple[_Phase, _Phase]:
         """The longest that this step holds any one stage or link, and its whole trip."""

@@ -1,5 +1,6 @@
 """One stage's memory, and the time that it takes over a step."""
 
+import math
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,8 +15,8 @@ _GPU_RESERVE_BYTES = GIB
 _LARGEST_STEP = 8192
 _CPU_RESERVE_BYTES = GIB
 _CPU_CACHE_BYTES = 4 * GIB
-# Sampling reads each logit once, as float32.
-_LOGIT_BYTES = 4
+# Each logit is written, widened to float32, and read again to sample.
+_LOGIT_BYTES = 16
 
 Seconds = dict[str, float]  # by what they go to
 
@@ -97,9 +98,10 @@ class Stage:
             each = overheads.all_reduce_s + size / device.peer_bytes_per_s
             spent["traffic between its GPUs"] = 2 * len(self.layers) * each
         per_request = overheads.request_s + overheads.schedule_s * (self.layers.start == 0)
-        spent["overhead"] = (
-            overheads.step_s + overheads.layer_s * len(self.layers) + per_request * step.sampled
-        )
+        per_request += overheads.sample_s * self._is_last
+        fixed = overheads.step_s + overheads.layer_s * len(self.layers)
+        fixed += overheads.handover_s * (len(self.layers) < len(self.model.layers))
+        spent["overhead"] = fixed + per_request * step.sampled
         return spent
 
     def _multiply(self, spent: Seconds, part: Matrices, rows: float, times: int) -> None:
@@ -107,16 +109,17 @@ class Stage:
         device = self.device
         read = part.size * (1 - (1 - part.used) ** rows) * min(1, rows)
         rate = device.flops_8_bit if part.precision.multiplies_in_8_bits else device.flops
-        self._slower_of(spent, times * read, times * 2 * part.count * part.used * rows / rate)
+        self._overlap(spent, times * read, times * 2 * part.count * part.used * rows / rate)
 
     def _attend(self, spent: Seconds, layer: Layer, step: Step, times: int) -> None:
         behind = step.decodes * layer.seen(step.context)
         in_prompts = step.prefill * layer.seen(step.prompt / 2)
         pair_s = times * layer.attention_flops / self.device.attention_flops
-        self._slower_of(spent, times * behind * self._kv_bytes(layer), behind * pair_s)
-        self._slower_of(spent, 0, in_prompts * pair_s)
+        self._overlap(spent, times * behind * self._kv_bytes(layer), behind * pair_s)
+        self._overlap(spent, 0, in_prompts * pair_s)
 
-    def _slower_of(self, spent: Seconds, read_bytes: float, compute_s: float) -> None:
+    def _overlap(self, spent: Seconds, read_bytes: float, compute_s: float) -> None:
+        """The longer hides the shorter, but not quite where they are alike."""
         read_s = read_bytes / self.device.bytes_per_s
         cause = "memory bandwidth" if read_s > compute_s else "compute"
-        spent[cause] += max(read_s, compute_s) / self.device.count
+        spent[cause] += math.hypot(read_s, compute_s) / self.device.count

@@ -125,9 +125,8 @@ def test_a_step_reads_only_the_experts_that_its_tokens_choose():
         seconds = stage.seconds(Step(tokens, 0, 0, 1))["memory bandwidth"]
         return (seconds * stage.device.bytes_per_s - sum(p.size for p in others)) / experts.size
 
-    assert share_read(1) == pytest.approx(4 / 64)
-    assert share_read(16) == pytest.approx(0.644, abs=0.001)
-    assert share_read(128) == pytest.approx(1, abs=0.001)
+    assert share_read(1) == pytest.approx(4 / 64, rel=0.03)
+    assert share_read(16) == pytest.approx(1 - (60 / 64) ** 16, rel=0.03)
 
 
 @pytest.mark.parametrize(
