@@ -64,8 +64,8 @@ STEPS = [[47, 1, 16], [52, 1, 0], [1, 1, 19]]
 
 @pytest.mark.parametrize(
     "shape",
-    [(9, 3, 64), (4, 4, 80), (5, 1, 8), (2, 2, 24)],
-    ids=["grouped", "80 channels", "one KV head", "24 channels"],
+    [(9, 3, 64), (4, 4, 80), (5, 1, 8), (2, 2, 24), (4, 2, 4), (2, 1, 5)],
+    ids=["grouped", "80 channels", "one KV head", "24 channels", "4 channels", "5 channels"],
 )
 def test_any_shape_of_heads_ignores_what_the_cache_held_before(shape):
     requests = random_requests(LENGTHS, *shape)
@@ -92,7 +92,7 @@ def test_windows_caps_slopes_and_sinks_apply(options):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-@pytest.mark.parametrize(("size", "window"), [(32, None), (80, 20), (8, 33)])
+@pytest.mark.parametrize(("size", "window"), [(32, None), (80, 20), (8, 33), (4, None), (5, 20)])
 def test_16_bit_types_lose_only_the_rounding_of_weights_and_results(dtype, size, window):
     requests = random_requests(LENGTHS, size=size, dtype=dtype)
 

@@ -18,14 +18,16 @@ from vllm.v1.kv_cache_interface import KVCacheLayout
 from p2p.engine.cpu.native.attention import SHEET, Cache, Likes, attend, write_cache
 from p2p.engine.cpu.native.jit import LIKE, has_feature
 from p2p.engine.cpu.native.threads import threads_for
+from p2p.engine.cpu.native.tiles import WIDTH
 from p2p.errors import P2PError
 
 _NO_WINDOW = 1 << 30
 
 
 @functools.cache
-def likes_of(dtype: torch.dtype) -> Likes:
-    is_paired = dtype == torch.bfloat16 and has_feature("avx512bf16")
+def likes_of(dtype: torch.dtype, head_size: int) -> Likes:
+    can_pair = head_size >= 8 and head_size % 2 == 0
+    is_paired = can_pair and dtype == torch.bfloat16 and has_feature("avx512bf16")
     return LIKE[dtype], LIKE[dtype if is_paired else torch.float32]
 
 
@@ -110,8 +112,6 @@ class PagedAttention(AttentionImpl):
     ) -> None:
         if attn_type != AttentionType.DECODER:
             raise P2PError("a model with an encoder needs a GPU.")
-        if head_size < 8 or head_size % 2:
-            raise P2PError(f"attention heads of {head_size} channels need a GPU.")
         self.num_heads, self.num_kv_heads, self.head_size = num_heads, num_kv_heads, head_size
         self.scale, self.kv_cache_dtype, self.sinks = float(scale), kv_cache_dtype, sinks
         slopes, no_sinks = np.zeros(num_heads, np.float32), np.full(num_heads, -np.inf, np.float32)
@@ -126,6 +126,9 @@ class PagedAttention(AttentionImpl):
         _, _, block_size, both = kv_cache.shape
         if both != 2 * self.head_size:
             raise P2PError("a model whose keys and values differ in size needs a GPU.")
+        # The kernel reads a whole tile's width from the last value on, which must stay in the page.
+        if block_size * self.head_size < WIDTH:
+            raise P2PError(f"heads of {self.head_size} channels need a block_size of {WIDTH}.")
         block_stride, head_stride, *_ = kv_cache.stride()
         sizes = block_size, self.num_kv_heads, self.head_size
         return kv_cache.data_ptr(), block_stride, head_stride, *sizes
@@ -149,7 +152,7 @@ class PagedAttention(AttentionImpl):
         batch, dtype = attn_metadata, kv_cache.dtype
         if batch is None:  # a dummy run
             return output.zero_()
-        likes, cache = likes_of(dtype), self.locate(kv_cache)
+        likes, cache = likes_of(dtype, self.head_size), self.locate(kv_cache)
         if self._owns_cache and key is not None and value is not None:
             key, value = _dense_rows(key, dtype), _dense_rows(value, dtype)
             rows = key.data_ptr(), key.stride(0), value.data_ptr(), value.stride(0)

@@ -143,7 +143,7 @@ class Stretch:
         room = [torch.empty(rows, width, dtype=self._dtype) for width in self._room]
         run_layers(
             (threads_for(max(rows, 8) * self._width * self._inner), impl.threads(batch)),
-            likes_of(self._dtype),
+            likes_of(self._dtype, impl.head_size),
             self._addresses[start:stop],
             (rows, self._width, self._inner),
             self._epsilon,
