@@ -12,8 +12,9 @@ from p2p.shards.layout import Layout
 Split = tuple[int, ...]  # each stage's layer count
 
 _WITHOUT_KV = {"mamba", "linear_attention", "conv", "recurrent", "mlp", "moe", "M", "-", "E"}
-# The head runs for each generated token and for none of a prompt's. Neither load is the rule.
-_SAMPLED_SHARE = 0.5
+# The head and the sampler run for each generated token and for none of a prompt's. Neither load is
+# the rule.
+_SAMPLED_SHARE = 0.75
 # For a stage's weights and one longest request's KV cache: a quarter of vLLM's smallest GPUs.
 _FITS_ANY_DEVICE = 1 << 30
 

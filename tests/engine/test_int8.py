@@ -72,5 +72,5 @@ def test_the_benchmark_finds_a_small_but_real_change_in_a_real_model(smol):
     from p2p.bench.int8 import measure
 
     found = measure(smol, positions=8)
-    assert (found.positions, found.split, found.bytes_ratio) == (8, (17, 13), 34 / 64)
+    assert (found.positions, found.split, found.bytes_ratio) == (8, (18, 12), 34 / 64)
     assert 0 < found.mean_kl < 1e-3

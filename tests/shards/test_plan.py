@@ -109,14 +109,14 @@ def test_the_default_cut_gives_every_stage_of_a_mixture_a_layer_with_experts():
 
 
 def test_a_small_whole_model_gives_fewer_layers_to_the_stage_that_runs_the_head(smol, shard):
-    assert [locate(str(smol), 0, stages).split for stages in (2, 3)] == [(17, 13), (11, 11, 8)]
+    assert [locate(str(smol), 0, stages).split for stages in (2, 3)] == [(18, 12), (12, 12, 6)]
     assert "cut 15,15" in shard(smol, "--num-shards", 2, "--dry-run")
 
 
 @pytest.mark.parametrize(
     ("layer_bytes", "settings", "expected"),
     [
-        (2**20, {}, (6, 2)),
+        (2**20, {}, (7, 1)),
         (2**27, {}, (4, 4)),
         (2**20, {"max_position_embeddings": 2**20}, (4, 4)),
         (2**20, {"layer_types": ["mamba", "attention"] * 4}, (4, 4)),
