@@ -214,7 +214,7 @@ def _fake_kernels():
     import vllm.compilation.passes
     from vllm.model_executor.warmup.jit_warmup import JitWarmupRegistry
     from vllm.triton_utils import tl
-    from vllm.v1.worker.gpu.sample import sampler
+    from vllm.v1.worker.gpu.sample import sampler, states
     from vllm.v1.worker.gpu.spec_decode import rejection_sampler
 
     class NoInductorPasses:
@@ -227,6 +227,7 @@ def _fake_kernels():
     sampler.get_num_nans = lambda logits: logits.isnan().sum(-1, dtype=torch.int32)
     rejection_sampler.get_num_nans = sampler.get_num_nans
     sampler.apply_top_k_top_p = lambda logits, *args, **kwargs: logits  # the tests are greedy
+    states.apply_top_k_top_p = sampler.apply_top_k_top_p
 
 
 def _fake_device():

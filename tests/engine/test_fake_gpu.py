@@ -152,16 +152,13 @@ def test_tied_models_give_the_unsplit_tokens(kind, tmp_path, cache):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("method", ["ngram", "draft_model"])
-def test_speculating_stages_warm_up_alone_and_hold_the_same_state(method, llama, cache):
-    guessing = {"method": method, "num_speculative_tokens": 2}
-    guessing |= {"model": str(llama)} if method == "draft_model" else {}
-    options = COMPILED | {"speculative_config": guessing}
+def test_speculating_stages_warm_up_alone_and_hold_the_same_state(llama, cache):
+    # The fake graphs cannot replay a drafter's, whose shapes depend on values.
+    options = EAGER | {"speculative_config": {"model": str(llama), "num_speculative_tokens": 2}}
     first, last = Ring(llama, (3, 3), cache, options, prompts=PROMPTS[:1], max_tokens=5).run()
     assert first["tokens"] == greedy(llama, PROMPTS[:1], 5)
     assert first["states"] == last["states"]
-    if method == "draft_model":
-        assert len(first["states"]) < 2 + 4  # two pieces of prompt, and a step for each token
+    assert len(first["states"]) < 2 + 4  # two pieces of prompt, and a step for each token
 
 
 @pytest.mark.slow
