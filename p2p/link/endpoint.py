@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 ALPN = b"p2p-vllm/link"
 ATTEMPT_S = 15
 RELAY_WAIT_S = 5
+CLOSE_S = 1
 PORT_WAIT_S = 5  # an endpoint that has just closed keeps its port for up to 3 s
 
 
@@ -50,6 +51,11 @@ class Endpoint:
             raise LinkError(
                 f"cannot open an iroh endpoint: {error.message()}. Check IROH_PORT and IROH_RELAY."
             ) from None
+
+    async def close(self) -> None:
+        """Hang up on everyone, waiting CLOSE_S at most."""
+        with suppress(TimeoutError, iroh.IrohError):
+            await asyncio.wait_for(self.inner.close(), CLOSE_S)
 
     def describe(self) -> Peer:
         """This stage as others can reach it now. Addresses come and go."""
