@@ -1,6 +1,6 @@
-"""Runs jobs on one speculating pipeline, with draft lengths set by the job and not by timing.
+"""A rank of a speculating ring, whose draft lengths are set by each job and not by timing.
 
-guessing.py PLAN RESULTS
+guessing.py PLAN RESULTS RANK
 """
 
 import json
@@ -9,7 +9,8 @@ import sys
 from pathlib import Path
 
 from p2p.batch.prompts import read_requests
-from p2p.pipeline.local import lead_locally
+from p2p.pipeline import rank
+from p2p.pipeline.devices import Share
 from p2p.ring.drafting import DraftLengths
 from p2p.settings import Settings
 
@@ -38,8 +39,16 @@ def run(generator, prompts, lengths):
     return {"answers": answers} | {n: b - a for n, a, b in zip(names, before, after, strict=True)}
 
 
-if __name__ == "__main__":
-    plan = json.loads(Path(sys.argv[1]).read_text())
-    with lead_locally(Settings(**plan["settings"]), plan["stages"]) as started:
+def main(plan_file, results_file, number):
+    plan = json.loads(Path(plan_file).read_text())
+    settings = Settings(**plan["settings"], rank=int(number))
+    if settings.rank > 0:
+        rank.follow(settings, Share())
+        return
+    with rank.lead(settings, Share()) as started:
         results = {name: run(started, **job) for name, job in plan["jobs"].items()}
-    Path(sys.argv[2]).write_text(json.dumps(results))
+    Path(results_file).write_text(json.dumps(results))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -6,6 +6,7 @@ import shutil
 import pytest
 from safetensors.numpy import load_file, save_file
 
+from p2p.ring.messages import PROTOCOL_VERSION
 from tests.support import checkpoints
 from tests.support.ranks import Ranks
 
@@ -97,7 +98,7 @@ def test_another_checkpoint_dtype(ranks, shards, model):
     [
         (
             "from p2p.ring import messages as m; m.PROTOCOL_VERSION = 99; m._VERSION = b'\\0c'",
-            ["protocol version", "rank 0 has 1", "rank 1 has 99"],
+            ["protocol version", f"rank 0 has {PROTOCOL_VERSION}", "rank 1 has 99"],
         ),
         (
             "from p2p.pipeline import rank; rank.version = lambda _: '0.1.2'",

@@ -35,6 +35,8 @@ EVERYDAY = {
     ("gemma3", "3,1,2"),
     ("moe", "2,4"),
 }
+# These run with --stages, whose children import vLLM for themselves.
+BY_ONE_COMMAND = {("llama", "6"), ("llama", "3,1,2")}
 
 
 def assert_exact(ranks, folder):
@@ -56,9 +58,11 @@ def test_greedy_tokens_equal_transformers(ranks, model, kind, cut):
     source = ["--model", model(kind), "--layers", cut]
     if len(set(counts)) > 1 or "tied" in kind:
         source = ["--model", ranks.shard(model(kind), "--num-shards", len(counts), "--layers", cut)]
-    ranks.start(
-        *source, "--stages", len(counts), *EXACT, *SMALL_STEPS, *ranks.files(ROWS)
-    ).succeeds()
+    flags = [*EXACT, *SMALL_STEPS, *ranks.files(ROWS)]
+    if (kind, cut) in BY_ONE_COMMAND:
+        ranks.start(*source, "--stages", len(counts), *flags).succeeds()
+    else:
+        ranks.run(len(counts), source, *flags)
     assert_exact(ranks, model(kind))
 
 
@@ -83,7 +87,7 @@ def test_a_hybrid_model_runs_with_a_stage_that_has_no_attention_layer(ranks, mod
     shards = ranks.shard(model("hybrid"), "--num-shards", 3, "--layers", "2,2,2")
     # Answers cross the edge of a block, and the second round finds its prompts' states cached.
     files = ranks.files([{"prompt": prompt, "max_tokens": 70} for prompt in PROMPTS * 2])
-    ranks.start("--model", shards, "--stages", 3, "--max-num-seqs", 4, *EXACT, *files).succeeds()
+    ranks.run(3, ["--model", shards], "--max-num-seqs", 4, *EXACT, *files)
     expected = [reference.greedy(model("hybrid"), prompt, 70) for prompt in PROMPTS * 2]
     assert [record["token_ids"] for record in ranks.results()] == expected
 
@@ -102,6 +106,6 @@ def test_shards_stop_at_extra_end_ids_and_keep_their_template_once_the_source_is
     shutil.rmtree(source)
 
     rows = [{"messages": messages}]
-    ranks.start("--model", shards, "--stages", 2, "--dtype=float32", *ranks.files(rows)).succeeds()
+    ranks.run(2, ["--model", shards], "--dtype=float32", *ranks.files(rows))
     [record] = ranks.results()
     assert (record["token_ids"], record["finish_reason"]) == (unstopped[: end + 1], "stop")

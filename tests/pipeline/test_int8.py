@@ -13,8 +13,7 @@ def test_three_stages_in_int8_stay_close_to_the_whole_model_but_not_equal(ranks,
     """Qwen3 sends the sum of its two tensors. Exact activations would differ by under 1e-4."""
     folder = model("qwen3")
     rows = [{"prompt": prompt, "max_tokens": 16, "logprobs": 0} for prompt in PROMPTS]
-    flags = ["--stages", 3, "--activations", "int8", *EXACT, *ranks.files(rows)]
-    ranks.start("--model", folder, *flags).succeeds()
+    ranks.run(3, ["--model", folder, "--activations", "int8"], *EXACT, *ranks.files(rows))
     errors = []
     for prompt, record in zip(PROMPTS, ranks.results(), strict=True):
         answer = record["token_ids"]

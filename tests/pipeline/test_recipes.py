@@ -44,7 +44,7 @@ def assert_exact(ranks, folder, name="run"):
 
 
 def test_with_no_other_argument_two_stages_answer_a_prompt(ranks):
-    run = ranks.start("--stages", 2).succeeds()
+    run = ranks.start("--stages", 2, cold=True).succeeds()
     record = json.loads(run.printed)
     assert "sky" in record["completion"].lower()
     assert "warning" not in run.log.lower()
@@ -55,7 +55,7 @@ def test_the_one_stage_recipe_samples_into_a_file(ranks, smol):
     rows = [{"messages": [{"role": "user", "content": "Name one planet."}]}, *ROWS]
     sampling = ["--temperature", 0.6, "--top-p", 0.95, "--top-k", 20]
     one_stage = {"RANK": 0, "WORLD_SIZE": 1}
-    ranks.start("--model", smol, *sampling, *ranks.files(rows), env=one_stage).succeeds()
+    ranks.start("--model", smol, *sampling, *ranks.files(rows), env=one_stage, cold=True).succeeds()
     chat, *plain = ranks.results()
     assert chat["finish_reason"] == "stop"
     assert [record["prompt"] for record in plain] == [row["prompt"] for row in ROWS]
@@ -116,6 +116,7 @@ def test_two_pipelines_on_one_home_each_download_only_their_own_layers(ranks, mo
 
 @pytest.mark.slow
 def test_selftest_reports_that_split_and_unsplit_agree(ranks, model):
-    report = ranks.start("selftest", "--model", model("llama"), script=None).succeeds().printed
+    selftest = ranks.start("selftest", "--model", model("llama"), script=None, cold=True)
+    report = selftest.succeeds().printed
     assert report.count("32 of 32") == 8
     assert report.endswith("passed: 2 stages give the unsplit output.\n")

@@ -68,16 +68,20 @@ def run_jobs(folder, stages, settings, jobs):
     # With 20 blocks of 32 tokens, requests are preempted.
     engine = {"block_size": 32, "num_gpu_blocks_override": 20, "structured_outputs_config": COMPACT}
     engine |= settings.pop("engine_args", {})
+    ring = {"world_size": stages, "rendezvous": folder / "meeting"}
     plan = {
-        "stages": stages,
-        "settings": small | {"max_num_seqs": 16, "engine_args": engine} | settings,
+        "settings": ring | small | {"max_num_seqs": 16, "engine_args": engine} | settings,
         "jobs": {},
     }
     with Ranks(folder) as ranks:
         for name, (rows, lengths) in jobs.items():
             plan["jobs"][name] = {"prompts": ranks.files(rows, name)[1], "lengths": lengths}
         (folder / "plan.json").write_text(json.dumps(plan, default=str))
-        ranks.start("plan.json", "results.json", script="tests/pipeline/guessing.py").succeeds()
+        for rank in [
+            ranks.start("plan.json", "results.json", number, script="tests/pipeline/guessing.py")
+            for number in range(stages)
+        ]:
+            rank.succeeds()
     return json.loads((folder / "results.json").read_text())
 
 

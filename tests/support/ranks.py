@@ -8,15 +8,31 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
+from tests.support.forks import ForkServer
+
 ROOT = Path(__file__).parents[2]
 PATIENCE_S = 300
 EXACT = ["--dtype", "float32", "--temperature", "0"]
 
+# Libraries read these as they are imported, which in a fork has already happened.
+_READ_ON_IMPORT = (
+    *("HF_", "VLLM_", "TORCH", "TRITON_", "NUMBA_", "OMP_", "CUDA_", "PYTHON", "LD_"),
+    *("HOME", "XDG_CACHE_HOME", "TMPDIR", "P2P_LOG_LEVEL"),
+)
+_server = ForkServer()
+
 
 class Rank:
-    """A running command, with its standard output and error in files."""
+    """A running command, with its standard output and error in files.
 
-    def __init__(self, folder, name, arguments, env=None, prefix=(), script="generate.py"):
+    It is a fork of a process that has imported vLLM, unless it is `cold`, has a `prefix`, or sets
+    something that is read on import. Ask for `cold` to test the order of imports, what happens
+    while a rank loads, or what /proc shows of its command line and variables.
+    """
+
+    def __init__(
+        self, folder, name, arguments, env=None, prefix=(), script="generate.py", cold=False
+    ):
         self._out, self._err = folder / f"{name}.out", folder / f"{name}.log"
         inherited = {
             key: value
@@ -24,17 +40,23 @@ class Rank:
             if not key.startswith(("P2P_", "IROH_", "SLURM_", "RANK", "WORLD_SIZE", "LOCAL_RANK"))
         }
         inherited |= {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
+        own = {key: str(value) for key, value in (env or {}).items()}
         command = ["-m", "p2p"] if script is None else [ROOT / script]
+        words = [*map(str, command), *map(str, arguments)]
         with self._out.open("wb") as out, self._err.open("wb") as err:
-            self.process = subprocess.Popen(
-                [*prefix, sys.executable, *command, *map(str, arguments)],
-                env=inherited | {key: str(value) for key, value in (env or {}).items()},
-                cwd=folder,
-                stdin=subprocess.DEVNULL,
-                stdout=out,
-                stderr=err,
-                start_new_session=True,
-            )
+            if cold or prefix or _steers_imports(words, own):
+                self.process = subprocess.Popen(
+                    [*prefix, sys.executable, *words],
+                    env=inherited | own,
+                    cwd=folder,
+                    stdin=subprocess.DEVNULL,
+                    stdout=out,
+                    stderr=err,
+                    start_new_session=True,
+                )
+            else:
+                _server.ensure_running(inherited)
+                self.process = _server.fork(words, inherited | own, folder, out, err)
 
     @property
     def log(self):
@@ -73,6 +95,11 @@ class Rank:
             self.process.wait()
 
 
+def _steers_imports(words, env):
+    sets_log_level = any(word.startswith(("--log-level", "--log_level")) for word in words)
+    return sets_log_level or any(name.startswith(_READ_ON_IMPORT) for name in env)
+
+
 class Ranks(ExitStack):
     """Starts commands in one folder, and ends those that still run when it closes."""
 
@@ -87,14 +114,19 @@ class Ranks(ExitStack):
         self.callback(rank.stop)
         return rank
 
-    def ring(self, *each_ranks_arguments):
+    def ring(self, *each_ranks_arguments, **options):
         """Ranks that meet in a folder."""
-        stages = len(each_ranks_arguments)
         meeting = self.folder / f"meeting-{self._started}"
+        together = {"WORLD_SIZE": len(each_ranks_arguments), "P2P_RENDEZVOUS": meeting}
         return [
-            self.start(*arguments, env={"RANK": r, "WORLD_SIZE": stages, "P2P_RENDEZVOUS": meeting})
-            for r, arguments in enumerate(each_ranks_arguments)
+            self.start(*arguments, env=together | {"RANK": rank}, **options)
+            for rank, arguments in enumerate(each_ranks_arguments)
         ]
+
+    def run(self, stages, source, *rank_0s_arguments):
+        """A whole run that succeeds, like one with `--stages`, whose children would start cold."""
+        for rank in self.ring([*source, *rank_0s_arguments], *[source] * (stages - 1)):
+            rank.succeeds()
 
     def files(self, rows, name="run"):
         """The flags that read these rows and write `results(name)`."""
@@ -110,6 +142,6 @@ class Ranks(ExitStack):
     def shard(self, model, *arguments, name="shards"):
         target = self.folder / name
         self.start(
-            "--model", model, "--local-dir", target, *arguments, script="shard.py"
+            "--model", model, "--local-dir", target, *arguments, script="shard.py", cold=True
         ).succeeds()
         return target
