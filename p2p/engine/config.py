@@ -9,7 +9,7 @@ from vllm.config import VllmConfig
 from vllm.engine.arg_utils import EngineArgs
 from vllm.usage.usage_lib import UsageContext
 
-from p2p.engine import loader, patches
+from p2p.engine import loader, lone_workers, patches
 from p2p.engine.drafts import DraftingScheduler
 from p2p.engine.executor import RingExecutor
 from p2p.engine.scheduler import RingScheduler
@@ -39,6 +39,8 @@ def build_config(weights: StageWeights, stages: int, options: Mapping[str, Any])
             "async_scheduling": False,
             "pp_microbatch_min_tokens": 0,
         }
+    else:
+        arguments |= lone_workers.engine_options(weights, options)
     if stages > 1 or not loader.is_plain_folder(weights):
         arguments["load_format"] = loader.register(weights)
     args = EngineArgs(model=str(weights.folder), **arguments)

@@ -4,6 +4,7 @@ import contextlib
 import gc
 import logging
 import os
+import warnings
 from functools import partial
 from pathlib import Path
 
@@ -16,6 +17,8 @@ _DEFAULTS = {
     # A stage's torch.distributed world never leaves its machine.
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
+    # This process has threads by the time that vLLM starts any worker.
+    "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
 }
 
 # Warnings that every run would print and no user can act on: the logger, and the text.
@@ -38,13 +41,23 @@ def prepare(rank: int, split: tuple[int, ...], log_level: str | None) -> None:
         os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
     else:
         os.environ["VLLM_LOGGING_LEVEL"] = log_level.upper()
-    if log_level != "debug":
-        for name, text in _NOISE.items():
-            logging.getLogger(name).addFilter(partial(_lacks, text))
     if len(split) > 1:
         os.environ["VLLM_PP_LAYER_PARTITION"] = ",".join(map(str, split))
         os.environ["VLLM_CACHE_ROOT"] = str(_stage_cache(rank, len(split)))
     cpu.prepare_environment()
+    prepare_worker()
+
+
+def is_debug() -> bool:
+    return os.environ.get("VLLM_LOGGING_LEVEL", "").upper() == "DEBUG"
+
+
+def prepare_worker() -> None:
+    """The part that a worker's process does not inherit from its stage's."""
+    if not is_debug():
+        for name, text in _NOISE.items():
+            logging.getLogger(name).addFilter(partial(_lacks, text))
+        warnings.filterwarnings("ignore", "`torch.distributed.all_gather_into_tensor` is deprec")
     # Full collections take seconds of vLLM's import and find next to nothing.
     gc.set_threshold(*gc.get_threshold()[:2], 1000)
 

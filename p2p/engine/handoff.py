@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from vllm.distributed import get_tp_group
 from vllm.distributed.pp_transport import PPTransport
 from vllm.sequence import IntermediateTensors
 from vllm.utils.torch_utils import PIN_MEMORY
@@ -120,6 +121,37 @@ class RingTransport(PPTransport):
 
     def _wire_dtype(self, tensor: torch.Tensor) -> str:
         return int8.WIRE_DTYPE if self._packs(tensor) else arrays.dtype_name(tensor.dtype)
+
+
+class SharedTransport(RingTransport):
+    """For a stage's several workers. Between layers each holds all of the activations, so only the
+    first meets the ring, and the next stage may have any number of workers."""
+
+    def __init__(self, asynchronous: bool, meets_ring: bool) -> None:
+        super().__init__(asynchronous)
+        self._meets_ring = meets_ring
+
+    def attach(self, runner: Any) -> None:
+        super().attach(runner)
+        if self.inputs is not None:
+            # NCCL takes memory at its first broadcast, and later the KV cache leaves none.
+            self._share(runner.max_num_tokens)
+
+    def put(self, activations: dict[str, Array], num_tokens: int) -> None:
+        if self._meets_ring:
+            super().put(activations, num_tokens)
+        self._share(num_tokens)
+
+    def send(self, tensors: dict[str, torch.Tensor], pp_group: Any) -> None:
+        if self._meets_ring:
+            super().send(tensors, pp_group)
+
+    def _share(self, num_tokens: int) -> None:
+        assert self.inputs is not None
+        # The layers' own communicator, which on a GPU queues on their stream and waits for nothing.
+        communicator = get_tp_group().device_communicator
+        for buffer in self.inputs.tensors.values():
+            communicator.broadcast(buffer[:num_tokens].view(-1).view(torch.uint8), 0)
 
 
 def _host_buffer(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:

@@ -7,6 +7,7 @@ from vllm.distributed import parallel_state
 from vllm.v1.worker import gpu_worker
 from vllm.v1.worker.gpu import model_runner
 
+from p2p.engine.kv_groups import group_layers
 from p2p.engine.sampled import RingPPHandler
 from p2p.ring.pacing import max_depth, max_prompt_tokens_in_flight
 
@@ -53,10 +54,10 @@ def _max_in_flight_tokens(config: VllmConfig) -> int:
 
 
 def make_worker_a_stage(stage: int, stages: int) -> None:
-    """Have the worker that this process starts form a world of its own, as one stage."""
+    """Have the worker that this process starts form a world with its stage's workers alone."""
 
-    def init_world(_world_size: int, *args: Any) -> None:
-        parallel_state.init_distributed_environment(1, *args)
+    def init_world(world_size: int, *args: Any) -> None:
+        parallel_state.init_distributed_environment(world_size // stages, *args)
 
     def init_groups(tensor_parallel: int, _pipeline_parallel: int, *args: Any) -> None:
         parallel_state.ensure_model_parallel_initialized(tensor_parallel, 1, *args)
@@ -66,3 +67,10 @@ def make_worker_a_stage(stage: int, stages: int) -> None:
     gpu_worker.init_distributed_environment = init_world
     gpu_worker.ensure_model_parallel_initialized = init_groups
     model_runner.PPHandler = RingPPHandler
+
+
+def allow_stages_of_different_sizes() -> None:
+    """On rank 0, whose engine plans the KV cache of every stage."""
+    from vllm.v1.engine import core
+
+    core.get_global_kv_cache_groups = group_layers

@@ -13,7 +13,7 @@ from vllm.config import VllmConfig
 from vllm.v1.core.sched.output import SchedulerOutput
 
 from p2p.engine import failures, steps, values
-from p2p.engine.worker import StageWorker
+from p2p.engine.tensor_parallel import stage_worker as StageWorker
 from p2p.link.channel import Channel
 from p2p.ring.messages import Call, Finish, Reply, Result, Step
 from p2p.ring.stamps import StageTime
@@ -32,7 +32,7 @@ def _peak_memory() -> tuple[int, int]:
 
 class Stage:
     def __init__(self, config: VllmConfig, channel: Channel, shares_device: bool) -> None:
-        self.worker = StageWorker(config, channel.rank, shares_device)
+        self.worker = StageWorker(config, channel.rank, shares_device, lambda e: channel.fail(str(e)))
         self._channel = channel
         self._last_done = self._memory_read = 0.0
         self._memory = _peak_memory()

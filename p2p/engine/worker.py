@@ -16,26 +16,40 @@ from vllm.v1.worker.worker_base import CompilationTimes, WorkerWrapperBase
 
 from p2p.engine import patches, steps, verify
 from p2p.engine.drafter import Drafter
-from p2p.engine.handoff import HostCopy, RingTransport
+from p2p.engine.handoff import HostCopy, RingTransport, SharedTransport
 from p2p.errors import P2PError
 from p2p.ring.messages import Method, Result, Step
 
-_BLOCK_SIZES = ("block_size", "mamba_block_size", "mamba_page_size_padded")
+_BLOCK_SIZES = ("block_size", "mamba_block_size")
 
 
 class StageWorker:
     """A stock worker, of whichever class the platform chose, that holds one stage's layers."""
 
-    def __init__(self, config: VllmConfig, rank: int, shares_device: bool = False) -> None:
+    def __init__(
+        self,
+        config: VllmConfig,
+        rank: int,
+        shares_device: bool = False,
+        *,
+        index: int = 0,
+        meeting: str | None = None,
+    ) -> None:
+        """Of a stage's workers it is number `index`. They find each other at `meeting`."""
         self.config = config
         self.rank = rank
+        self.meeting: str = meeting or get_file_store_init_method()
+        self._index = index
         self.stages: int = config.parallel_config.pipeline_parallel_size
         # Whether the device still works on a step after it was launched.
         self.asynchronous: bool = config.device_config.device_type != "cpu"
         self._shares_device = shares_device
         self._free_after_turn = 0
         self._drafter: Drafter | None = None
-        self.transport = RingTransport(self.asynchronous)
+        if config.parallel_config.tensor_parallel_size == 1:
+            self.transport = RingTransport(self.asynchronous)
+        else:
+            self.transport = SharedTransport(self.asynchronous, meets_ring=index == 0)
         self._wrapper = WorkerWrapperBase(rpc_rank=0, global_rank=rank)
 
     @property
@@ -60,15 +74,16 @@ class StageWorker:
         patches.make_worker_a_stage(self.rank, self.stages)
         arguments = {
             "vllm_config": self.config,
-            "local_rank": 0,
-            "rank": 0,
-            "distributed_init_method": get_file_store_init_method(),
-            "is_driver_worker": True,
+            "local_rank": self._index,
+            "rank": self._index,
+            "distributed_init_method": self.meeting,
+            "is_driver_worker": self._index == 0,
             "shared_worker_lock": multiprocessing.Lock(),
         }
         self._wrapper.init_worker([arguments])
-        # The worker is rank 0 of its own world, but layer ranges and compile caches follow this.
-        self.config.parallel_config.rank = self.rank
+        # A stage is a world of its own, but layer ranges and compile caches follow this rank.
+        parallel = self.config.parallel_config
+        parallel.rank = self.rank * parallel.tensor_parallel_size + self._index
         self._wrapper.worker._pp_transport = self.transport
         self._wrapper.init_device()
         self._wrapper.load_model()
@@ -77,11 +92,19 @@ class StageWorker:
         current_platform.update_block_size_for_backend(self.config)
         if not current_platform._find_non_ssm_backends(self.config):
             return None
-        return {name: getattr(self.config.cache_config, name) for name in _BLOCK_SIZES}
+        cache = self.config.cache_config
+        # For each head, since a page holds only this worker's.
+        padded = cache.mamba_page_size_padded and cache.mamba_page_size_padded // self._kv_heads()
+        return {name: getattr(cache, name) for name in _BLOCK_SIZES} | {"mamba_bytes": padded}
 
     def adopt_block_sizes(self, sizes: dict[str, int | None]) -> None:
+        cache, padded = self.config.cache_config, sizes["mamba_bytes"]
         for name in _BLOCK_SIZES:
-            setattr(self.config.cache_config, name, sizes[name])
+            setattr(cache, name, sizes[name])
+        cache.mamba_page_size_padded = padded and padded * self._kv_heads()
+
+    def _kv_heads(self) -> int:
+        return int(self.config.model_config.get_num_kv_heads(self.config.parallel_config))
 
     def get_kv_cache_layer_configs(self) -> dict[str, Any]:
         layers: dict[str, Any] = self._wrapper.get_kv_cache_layer_configs()
@@ -146,7 +169,6 @@ class StageWorker:
                 _result, step, self._wrapper.sample_tokens(grammar), self._drafter.take()
             )
         self._wrapper.sample_tokens(None)
-        assert self.transport.output is not None
         return partial(_with_activations, step, self.transport.output)
 
 
@@ -157,6 +179,7 @@ def _result(step: Step, sampled: Any, add_drafts: Callable[[Result], None] | Non
     return result
 
 
-def _with_activations(step: Step, output: HostCopy) -> Step:
+def _with_activations(step: Step, output: HostCopy | None) -> Step:
+    assert output is not None
     step.activations = output.wait()
     return step

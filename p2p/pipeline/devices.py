@@ -1,4 +1,4 @@
-"""Which GPU or cores a stage uses. Decided before torch is imported, and without touching CUDA."""
+"""Which GPUs or cores a stage uses. Decided before torch is imported, and without touching CUDA."""
 
 import os
 from collections.abc import Sequence
@@ -35,20 +35,43 @@ def visible_gpus() -> list[str]:
 
 
 def pick(gpus: Sequence[str], local_rank: int | None, wanted: int = 1) -> Share:
-    """The GPUs that LOCAL_RANK points at, among those given."""
-    # A launcher that gives each task its own GPU has already chosen.
+    """The GPUs that LOCAL_RANK points at, among those given. It counts in runs of `wanted`."""
+    if 0 < len(gpus) < wanted:
+        raise P2PError(
+            f"--tensor-parallel-size {wanted} needs {wanted} GPUs, but {_visible(gpus)}. "
+            "Give this stage more GPUs, or a smaller size."
+        )
+    # A launcher that gives each task its own GPUs has already chosen.
     if local_rank is None or len(gpus) <= wanted:
         return Share()
-    if local_rank + wanted > len(gpus):
+    if (local_rank + 1) * wanted > len(gpus):
+        each = f", and each stage takes {wanted}" if wanted > 1 else ""
         raise P2PError(
-            f"LOCAL_RANK is {local_rank}, but only {len(gpus)} GPUs are visible "
-            f"({','.join(gpus)}). Give 0 to {len(gpus) - wanted}."
+            f"LOCAL_RANK is {local_rank}, but {_visible(gpus)}{each}. "
+            f"Give 0 to {len(gpus) // wanted - 1}."
         )
-    return Share(",".join(gpus[local_rank : local_rank + wanted]))
+    return Share(",".join(gpus[local_rank * wanted :][:wanted]))
 
 
-def share_out(stages: int, gpus: Sequence[str], cores: Sequence[int]) -> list[Share]:
-    """A GPU for each stage, shared if there are too few; with none, an equal run of cores."""
+def _visible(gpus: Sequence[str]) -> str:
+    counted = "1 GPU is" if len(gpus) == 1 else f"{len(gpus)} GPUs are"
+    return f"only {counted} visible ({','.join(gpus)})"
+
+
+def share_out(
+    stages: int, gpus: Sequence[str], cores: Sequence[int], wanted: int = 1
+) -> list[Share]:
+    """`wanted` GPUs for each stage; with none, an equal run of cores.
+
+    Only stages of one GPU share it if there are too few.
+    """
+    if gpus and wanted > 1:
+        if len(gpus) < stages * wanted:
+            raise P2PError(
+                f"--stages {stages} with --tensor-parallel-size {wanted} needs {stages * wanted} "
+                f"GPUs, but {_visible(gpus)}. Lower one of them."
+            )
+        return [pick(gpus, stage, wanted) for stage in range(stages)]
     if gpus:
         chosen = [gpus[stage * min(len(gpus), stages) // stages] for stage in range(stages)]
         return [Share(gpu, chosen.count(gpu)) for gpu in chosen]

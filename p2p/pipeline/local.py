@@ -17,6 +17,7 @@ from p2p.link.channel import Channel
 from p2p.pipeline import devices, rank
 from p2p.pipeline.child import Assignment
 from p2p.pipeline.drafter import find_drafter
+from p2p.ring import options
 from p2p.settings import Settings
 
 if TYPE_CHECKING:
@@ -27,7 +28,8 @@ _EXIT_WAIT_S = 5
 
 @contextmanager
 def lead_locally(settings: Settings, stages: int) -> Iterator["Generator"]:
-    shares = devices.share_out(stages, devices.visible_gpus(), sorted(os.sched_getaffinity(0)))
+    cores, workers = sorted(os.sched_getaffinity(0)), options.workers(settings.engine_options)
+    shares = devices.share_out(stages, devices.visible_gpus(), cores, workers)
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="p2p-")))
         # Variables left from a run between machines must not steer this one.

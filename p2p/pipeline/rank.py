@@ -17,6 +17,7 @@ from p2p.ring import handshake, options, speculation
 from p2p.ring.messages import Hello, Plan, Setup
 from p2p.ring.pacing import Pacer, max_depth
 from p2p.settings import Settings
+from p2p.shards.config import parse_config
 from p2p.shards.locate import StageSource, StageWeights, locate
 
 if TYPE_CHECKING:
@@ -34,9 +35,11 @@ def find_source(settings: Settings, rank: int) -> StageSource:
     options.check_options(settings.engine_options, stages)
     if (settings.steps_in_flight or 1) > max_depth(stages):
         raise P2PError(f"--steps-in-flight can be {max_depth(stages)} at most.")
-    return locate(
+    source = locate(
         settings.model, rank, stages, revision=settings.revision, cache_dir=settings.download_dir
     )
+    options.check_heads(settings.engine_options, parse_config(source.config, "config.json").text)
+    return source
 
 
 @contextmanager

@@ -37,7 +37,7 @@ _INSTEAD = {
 
 _ONE_STAGE_ONLY = frozenset(
     """
-    tensor_parallel_size data_parallel_size decode_context_parallel_size
+    data_parallel_size decode_context_parallel_size
     prefill_context_parallel_size nnodes device_ids distributed_executor_backend scheduler_cls
     async_scheduling load_format diffusion_config
     enable_lora enable_prompt_embeds enable_sleep_mode return_sampling_mask
@@ -45,6 +45,10 @@ _ONE_STAGE_ONLY = frozenset(
     ec_transfer_config weight_transfer_config kv_sharing_fast_prefill
     """.split()  # noqa: SIM905
 )
+
+_HEADS = ("num_attention_heads", "n_head", "n_heads")
+_KV_HEADS = ("num_key_value_heads", "n_head_kv", "num_kv_heads", "multi_query_group_num")
+_MOST_HEADS = 4096
 
 
 def check_options(options: Mapping[str, Any], stages: int) -> None:
@@ -54,6 +58,41 @@ def check_options(options: Mapping[str, Any], stages: int) -> None:
         is_off = not value or (value == 1 and name.endswith("_parallel_size"))
         if stages > 1 and name in _ONE_STAGE_ONLY and not is_off:
             raise P2PError(f"the engine option {name} works only with one stage. Leave it out.")
+
+
+def workers(options: Mapping[str, Any]) -> int:
+    """How many tensor-parallel workers a stage with these options has."""
+    size = options.get("tensor_parallel_size", 1)
+    if type(size) is not int or size < 1:
+        raise P2PError(f"--tensor-parallel-size must be a whole number from 1 up, not {size!r}.")
+    return size
+
+
+def check_heads(options: Mapping[str, Any], config: Mapping[str, Any]) -> None:
+    """Refuse workers that cannot share out the heads. `config` is the language model's."""
+    size = workers(options)
+    if isinstance(overrides := options.get("hf_overrides"), dict):
+        config = {**config, **overrides}
+    if (heads := _count(config, _HEADS)) is None:
+        return  # A recurrent model has none, and vLLM checks what we cannot read.
+    kv_heads = _count(config, _KV_HEADS) or heads
+
+    def suits(n: int) -> bool:
+        # Where there are more workers than KV heads, each head is copied to equally many.
+        return heads % n == 0 and (kv_heads % n == 0 or n % kv_heads == 0)
+
+    if not suits(size):
+        *others, largest = (str(n) for n in range(1, heads + 1) if suits(n))
+        sizes = f"{', '.join(others)} or {largest}" if others else largest
+        raise P2PError(
+            f"--tensor-parallel-size {size} does not divide this model's heads: it has {heads} "
+            f"attention heads and {kv_heads} KV heads. Use {sizes}."
+        )
+
+
+def _count(config: Mapping[str, Any], keys: tuple[str, ...]) -> int | None:
+    values = (config.get(key) for key in keys)
+    return next((n for n in values if type(n) is int and 0 < n <= _MOST_HEADS), None)
 
 
 def matched(options: Mapping[str, Any]) -> dict[str, str]:

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 from typing import get_args
 
 import pytest
+import torch
 import vllm
 from vllm.engine.arg_utils import EngineArgs
 from vllm.v1.core.sched.output import (
@@ -18,14 +19,16 @@ from vllm.v1.core.sched.output import (
     NewRequestData,
     SchedulerOutput,
 )
+from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, SlidingWindowManager
+from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheLayout
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.worker.gpu.pp_utils import PPHandler
 from vllm.v1.worker.gpu_worker import Worker
 
 import p2p.engine
-from p2p.engine import drafter, patches, sampled, steps
+from p2p.engine import drafter, kv_groups, patches, sampled, steps
 from p2p.engine.executor import RingExecutor
-from p2p.engine.handoff import RingTransport
+from p2p.engine.handoff import RingTransport, SharedTransport
 from p2p.engine.sampled import RingPPHandler
 from p2p.engine.scheduler import RingScheduler
 from p2p.engine.worker import StageWorker
@@ -84,6 +87,13 @@ SEAMS = [
         "init_distributed_environment ensure_model_parallel_initialized",
     ),
     ("v1/worker/worker_base.py", "WorkerWrapperBase.initialize_from_config", "global_rank"),
+    ("v1/worker/worker_base.py", "WorkerWrapperBase.init_device", "_worker_extension_cls"),
+    ("v1/engine/core.py", "EngineCore._initialize_kv_caches", "get_global_kv_cache_groups"),
+    (
+        "distributed/device_communicators/cuda_communicator.py",
+        "CudaCommunicator.broadcast",
+        "pynccl_comm",
+    ),
     ("distributed/parallel_state.py", "get_pp_group", "_PP"),
     ("platforms/interface.py", "Platform.update_block_size_for_backend", "_find_non_ssm_backends"),
     (
@@ -183,7 +193,9 @@ def test_the_world_and_group_sizes_are_passed_where_the_patches_replace_them():
     ]
 
 
-@pytest.mark.parametrize("ours", [RingPPHandler, RingTransport, RingScheduler, RingExecutor])
+@pytest.mark.parametrize(
+    "ours", [RingPPHandler, RingTransport, SharedTransport, RingScheduler, RingExecutor]
+)
 def test_each_override_takes_as_many_arguments_as_the_method_it_replaces(ours):
     assert not inspect.isabstract(ours)
     for name, method in vars(ours).items():
@@ -211,6 +223,13 @@ def test_vllm_reads_nothing_from_the_pipeline_group_that_a_stage_would_get_wrong
         "irecv_tensor_dict isend_tensor_dict last_rank make_sibling_device_group"
     )
     assert read == place | right_for_one_rank | only_where_we_stand_in
+
+
+def test_vllm_takes_every_worker_of_a_stage_to_hold_all_of_its_output():
+    """It sends a slice from each, and would name here any tensor that they hold in parts."""
+    body = definition("v1/worker/gpu_worker.py", "Worker.execute_model")
+    calls = {getattr(n.func, "attr", ""): n for n in ast.walk(body) if isinstance(n, ast.Call)}
+    assert [keyword.arg for keyword in calls["isend_tensor_dict"].keywords] == ["all_gather_group"]
 
 
 def test_the_handler_answers_all_that_vllm_asks_of_one_without_a_collective(monkeypatch):
@@ -319,3 +338,27 @@ def test_sliding_windows_keep_blocks_for_what_can_be_in_flight_and_no_more(chunk
     tokens = patches._max_in_flight_tokens(config)
     # vLLM's own two stages keep room for two full steps.
     assert budget < tokens <= 2 * budget if chunked else tokens == max_depth(2) * budget
+
+
+def test_stages_of_different_sizes_share_their_kv_cache_groups():
+    def stage(name, kv_heads):
+        spec = AttentionSpec(16, num_kv_heads=kv_heads, head_size=8, dtype=torch.float32)
+        return {
+            f"{name}.full": FullAttentionManager.layer_config(spec),
+            f"{name}.window": SlidingWindowManager.layer_config(spec, sliding_window=32),
+        }
+
+    config = SimpleNamespace(
+        num_reprefillable_tokens=0,
+        model_config=SimpleNamespace(supports_kv_cache_grouping=False),
+        scheduler_config=SimpleNamespace(disable_hybrid_kv_cache_manager=False),
+        cache_config=SimpleNamespace(get_resolved_kv_cache_layout=lambda: KVCacheLayout.LBHNC),
+    )
+    stages = [stage("a", 4), stage("b", 1)]
+    layers = stages[0] | stages[1]
+    assert [group.kv_cache_specs for group in kv_groups.group_layers(config, stages)] == [
+        {name: layers[name].spec for name in (f"a.{kind}", f"b.{kind}")}
+        for kind in ("full", "window")
+    ]
+    # Once vLLM finds these two by itself, ours can go.
+    assert len(kv_groups.get_global_kv_cache_groups(config, stages)) == 4

@@ -52,3 +52,20 @@ def test_stages_get_a_gpu_each_or_share_with_their_neighbours():
 def test_without_gpus_stages_share_out_the_cores():
     assert [s.cores for s in share_out(2, [], [2, 3, 5, 8, 9])] == [(2, 3), (5, 8, 9)]
     assert [s.cores for s in share_out(3, [], [0, 1])] == [(0,), (1,), (0,)]
+
+
+def test_stages_with_several_workers_get_gpus_of_their_own():
+    gpus = list("01234")
+    assert share_out(2, gpus, [0], 2) == [Share("0,1"), Share("2,3")]
+    assert [pick(gpus, local_rank, 2).gpu for local_rank in (0, 1)] == ["0,1", "2,3"]
+    assert pick(gpus[:2], 1, 2) == Share()
+    assert [s.cores for s in share_out(2, [], [0, 1], 2)] == [(0,), (1,)]
+
+
+def test_too_few_gpus_for_the_workers_are_refused():
+    with pytest.raises(P2PError, match="needs 4 GPUs, but only 3 GPUs are visible"):
+        share_out(2, UUIDS, [0], 2)
+    with pytest.raises(P2PError, match="needs 2 GPUs, but only 1 GPU is visible"):
+        pick(["0"], None, 2)
+    with pytest.raises(P2PError, match=r"each stage takes 2\. Give 0 to 1"):
+        pick(list("01234"), 2, 2)

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 from msgspec.structs import replace
 
@@ -66,7 +68,42 @@ def test_rank_0_cannot_make_a_stage_load_code_or_files(name):
 
 
 def test_what_a_ring_cannot_do_is_allowed_on_one_stage_alone():
-    options.check_options({"tensor_parallel_size": 2}, stages=1)
-    options.check_options({"tensor_parallel_size": 1, "enable_lora": False}, stages=2)
+    options.check_options({"data_parallel_size": 2}, stages=1)
+    options.check_options({"data_parallel_size": 1, "enable_lora": False}, stages=2)
     with pytest.raises(P2PError, match="enable_lora works only with one stage"):
         options.check_options({"enable_lora": True}, stages=2)
+
+
+def test_each_stage_keeps_its_own_tensor_parallel_size():
+    own = {"tensor_parallel_size": 4}
+    options.check_options(own, stages=2)
+    assert options.matched(own) == {}
+    assert options.adopt(own, {}) == (own, [])
+
+
+@pytest.mark.parametrize(
+    ("config", "size", "sizes"),
+    [
+        ({"num_attention_heads": 40, "num_key_value_heads": 8}, 3, "1, 2, 4, 8 or 40"),
+        ({"num_attention_heads": 40, "num_key_value_heads": 8}, 5, "1, 2, 4, 8 or 40"),
+        ({"num_attention_heads": 8, "num_key_value_heads": 1}, 16, "1, 2, 4 or 8"),
+        ({"n_head": 25}, 2, "1, 5 or 25"),
+        ({"n_head": 1}, 2, "1"),
+    ],
+)
+def test_a_size_that_does_not_divide_the_heads_is_refused_with_those_that_do(config, size, sizes):
+    with pytest.raises(P2PError, match=rf"size {size} does not divide .* Use {sizes}\.$"):
+        options.check_heads({"tensor_parallel_size": size}, config)
+    for suitable in re.findall(r"\d+", sizes):
+        options.check_heads({"tensor_parallel_size": int(suitable)}, config)
+
+
+@pytest.mark.parametrize("heads", [None, "12", [4, 8], 0, 10**12])
+def test_heads_that_cannot_be_read_are_left_to_vllm(heads):
+    options.check_heads({"tensor_parallel_size": 7}, {"num_attention_heads": heads})
+
+
+@pytest.mark.parametrize("size", [0, -2, 1.5, "two", True, None])
+def test_a_size_that_is_no_count_is_refused(size):
+    with pytest.raises(P2PError, match="whole number from 1"):
+        options.workers({"tensor_parallel_size": size})

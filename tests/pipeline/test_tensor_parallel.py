@@ -1,0 +1,128 @@
+"""A stage on several workers gives the unsplit model's tokens, whatever its neighbours have."""
+
+import os
+import queue
+import re
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+
+from p2p.engine.worker_processes import WorkerProcesses
+from tests.pipeline.test_exact import PROMPTS, ROWS, SMALL_STEPS, TOKENS
+from tests.support import reference
+from tests.support.ranks import EXACT
+
+TWO = ["--tensor-parallel-size", 2]
+
+
+def exact(folder):
+    return [reference.greedy(folder, prompt, TOKENS) for prompt in PROMPTS]
+
+
+def tokens(ranks):
+    return [record["token_ids"] for record in ranks.results()]
+
+
+@pytest.mark.slow
+def test_one_worker_feeds_two_and_two_feed_one(ranks, model):
+    """With sliding windows, whose layers vLLM groups by page size, and with reused slots."""
+    folder = model("gemma3")
+    source = ["--model", folder, "--layers", "2,2,2"]
+    few = ["--max-num-batched-tokens", 48, "--max-num-seqs", 3]
+    for rank in ranks.ring([*source, *EXACT, *few, *ranks.files(ROWS * 2)], source + TWO, source):
+        rank.succeeds()
+    assert tokens(ranks) == exact(folder) * 2
+
+
+@pytest.mark.slow
+def test_two_workers_embed_and_two_sample_and_draft(ranks, model):
+    folder = model("llama")
+    # The drafter's workers would fall out of step if they drew different seeds for these.
+    unseeded = [row | {"temperature": 1.0, "ignore_eos": True} for row in ROWS[:2]]
+    choice = {"prompt": "a", "structured_outputs": {"choice": ["north", "south"]}}
+    run = ranks.start(
+        *("--model", folder, "--stages", 2, *TWO, *EXACT, *SMALL_STEPS),
+        *("--draft-model", folder, "--draft-tokens", 3),
+        *ranks.files([*ROWS, *unseeded, choice]),
+    ).succeeds()
+    assert tokens(ranks)[: len(ROWS)] == exact(folder)
+    assert [len(ids) for ids in tokens(ranks)[len(ROWS) : -1]] == [TOKENS] * 2
+    assert ranks.results()[-1]["completion"] in ("north", "south")
+    assert int(re.search(r"(\d+) of \d+ guessed tokens were right", run.log)[1]) > 0
+
+
+@pytest.mark.slow
+def test_one_stage_with_two_workers_needs_no_ring(ranks, model):
+    folder = model("qwen3")
+    ranks.start("--model", folder, *TWO, *EXACT, *SMALL_STEPS, *ranks.files(ROWS)).succeeds()
+    assert tokens(ranks) == exact(folder)
+
+
+def test_a_size_that_does_not_divide_the_heads_is_refused_before_stages_meet(ranks, smol):
+    env = {"RANK": 1, "WORLD_SIZE": 2, "P2P_RENDEZVOUS": ranks.folder / "meeting"}
+    error = ranks.start("--model", smol, *TWO, env=env).fails(within_s=30)
+    assert "9 attention heads and 3 KV heads. Use 1, 3 or 9." in error
+
+
+A_STAGE = """
+import os, signal, sys
+from p2p.engine.worker_processes import WorkerProcesses, end_this_process
+WorkerProcesses(0, end_this_process).add(b"")
+print(flush=True)
+input()
+"""
+
+
+@pytest.mark.parametrize(
+    "end",
+    [
+        "os.kill(os.getpid(), signal.SIGKILL)",
+        "os._exit(1)",
+        "os.execv(sys.executable, [sys.executable, '-c', 'input()'])",
+    ],
+)
+def test_a_worker_that_cannot_even_run_ends_with_its_stage(end):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", A_STAGE + end], **pipes) as stage:
+        stage.stdout.readline()
+        [worker] = psutil.Process(stage.pid).children()
+        try:
+            worker.suspend()
+            os.write(stage.stdin.fileno(), b"\n")
+            deadline = time.monotonic() + 10
+            while is_alive(worker) and time.monotonic() < deadline:
+                time.sleep(0.01)
+            assert not is_alive(worker)
+        finally:
+            stage.kill()
+            if is_alive(worker):
+                worker.kill()
+
+
+def is_alive(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def test_a_killed_worker_is_named_once_and_takes_the_others_along():
+    losses = queue.SimpleQueue()
+    before = set(psutil.Process().children())
+    workers = WorkerProcesses(3, losses.put)
+    try:
+        workers.add(b"")
+        [first] = set(psutil.Process().children()) - before
+        workers.add(b"")
+        [second] = set(psutil.Process().children()) - before - {first}
+        second.send_signal(signal.SIGKILL)
+        assert "rank 3's tensor-parallel worker 2 was killed" in str(losses.get(timeout=10))
+        workers.wait()
+        assert not is_alive(first)
+        assert losses.empty()
+    finally:
+        workers.kill()
