@@ -57,11 +57,16 @@ def test_every_packing_gives_the_linear_product(dtype, pack, shape):
         assert_near(product(x, None, bias), expected.to(dtype), dtype)
 
 
+@both_types
 @pytest.mark.parametrize("rows", [2, 3, 11, 24, 267])
-def test_a_rows_product_depends_on_neither_the_batch_nor_the_threads(rows, monkeypatch):
-    x, product = torch.randn(rows, 330), linear.Panels(torch.randn(300, 330))
-    bias = torch.randn(300)
+def test_a_rows_product_depends_on_neither_the_batch_nor_the_threads(dtype, rows, monkeypatch):
+    x, weight, bias = (torch.randn(shape).to(dtype) for shape in ((rows, 330), (300, 330), 300))
+    if linear.choose_packing(weight) is not linear.Panels:  # every processor can do it in float32
+        x, weight = x.float(), weight.float()
+    product = linear.Panels(weight)
     alone = torch.stack([product(row, None, bias) for row in x])
+    expected = x.double() @ weight.double().T + bias
+    assert_near(alone / 8, expected.to(x.dtype) / 8, x.dtype)
 
     monkeypatch.setattr(linear, "threads_for", lambda work: 3)
     assert torch.equal(product(x, None, bias), alone)

@@ -9,6 +9,7 @@ import torch
 from p2p.engine.cpu.memory import Arena
 from p2p.engine.cpu.native.jit import LIKE, has_feature
 from p2p.engine.cpu.native.matmul import PANEL, multiply
+from p2p.engine.cpu.native.simd import IS_AVX2
 from p2p.engine.cpu.native.threads import threads_for
 
 # Called as vLLM calls a layer's `cpu_linear`: with the input, the unused weight and the bias.
@@ -29,6 +30,8 @@ def pack_layer(layer: Any, remove_weight: bool) -> None:
 
 
 def choose_packing(weight: torch.Tensor) -> Callable[[torch.Tensor], Product]:
+    if IS_AVX2 and weight.dtype in LIKE and weight.shape[1] * weight.itemsize % 4 == 0:
+        return Panels
     if weight.dtype == torch.float32:
         return Panels if has_feature("avx512f") else pack_for_torch
     if weight.dtype == torch.bfloat16:
@@ -44,11 +47,12 @@ class Panels:
 
     def __init__(self, weight: torch.Tensor) -> None:
         (self.outputs, self.inputs), self.dtype = weight.shape, weight.dtype
-        source = weight.contiguous().view(torch.int32)
+        word = weight.dtype if IS_AVX2 else torch.int32
+        source = weight.contiguous().view(word)
         if self.outputs % PANEL:
             source = torch.nn.functional.pad(source, (0, 0, 0, -self.outputs % PANEL))
         words = source.shape[1]
-        self.panels = _arena.take(source.nbytes).view(torch.int32).view(-1, words, PANEL)
+        self.panels = _arena.take(source.nbytes).view(word).view(-1, words, PANEL)
         self.panels.copy_(source.view(-1, PANEL, words).transpose(1, 2))
 
     def __call__(self, x: torch.Tensor, _: Any, bias: torch.Tensor | None) -> torch.Tensor:

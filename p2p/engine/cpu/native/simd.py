@@ -16,6 +16,7 @@ from numba.extending import intrinsic, models, overload, register_model
 from p2p.engine.cpu.native.jit import has_feature, helper
 
 LANES = 16
+IS_AVX2 = has_feature("avx2") and has_feature("fma") and not has_feature("avx512f")
 
 _I32 = ir.IntType(32)
 FLOATS = ir.VectorType(ir.FloatType(), LANES)
@@ -97,6 +98,29 @@ def _place(builder: Any, memory: Any, index: Any, dtype: Any) -> tuple[Any, Any,
     return builder.bitcast(builder.gep(memory, [index]), stored.as_pointer()), stored, name
 
 
+def _copy_shorts(builder: Any, target: Any, source: Any, count: Any) -> None:
+    """AVX2 masks no 16-bit lanes, and LLVM's stand-in is 16 branches at every load and store."""
+    count = builder.select(builder.icmp_signed(">", count, count.type(0)), count, count.type(0))
+    cgutils.raw_memcpy(builder, target, source, count, 2)
+
+
+def _load_part(builder: Any, address: Any, stored: Any, name: str, count: Any) -> Any:
+    if IS_AVX2 and stored == SHORTS:
+        room = cgutils.alloca_once_value(builder, stored(None))
+        _copy_shorts(builder, room, address, count)
+        return builder.load(room)
+    operands = address, _I32(2), _lanes_below(builder, count), stored(None)
+    return call(builder, f"llvm.masked.load.{name}.p0", stored, *operands)
+
+
+def _store_part(builder: Any, address: Any, value: Any, name: str, count: Any) -> None:
+    if IS_AVX2 and value.type == SHORTS:
+        _copy_shorts(builder, address, cgutils.alloca_once_value(builder, value), count)
+    else:
+        operands = value, address, _I32(2), _lanes_below(builder, count)
+        call(builder, f"llvm.masked.store.{name}.p0", ir.VoidType(), *operands)
+
+
 @intrinsic
 def pointer(typing: Any, address: Any, like: Any) -> Any:
     """`address` as a pointer to elements of the array `like`'s type."""
@@ -144,9 +168,7 @@ def load(typing: Any, memory: Any, index: Any, count: Any) -> Any:
             with whole:
                 builder.store(builder.load(address, align=2), result)
             with part:
-                operands = address, _I32(2), _lanes_below(builder, args[2]), stored(None)
-                loaded = call(builder, f"llvm.masked.load.{name}.p0", stored, *operands)
-                builder.store(loaded, result)
+                builder.store(_load_part(builder, address, stored, name, args[2]), result)
         return widen(builder, builder.load(result), memory.dtype)
 
     return _VECTOR(memory, types.int64, types.int64), emit
@@ -164,8 +186,7 @@ def store(typing: Any, memory: Any, index: Any, count: Any, value: Any) -> Any:
             with whole:
                 builder.store(stored, address, align=2)
             with part:
-                operands = stored, address, _I32(2), _lanes_below(builder, args[2])
-                call(builder, f"llvm.masked.store.{name}.p0", ir.VoidType(), *operands)
+                _store_part(builder, address, stored, name, args[2])
 
     return types.void(memory, types.int64, types.int64, _VECTOR), emit
 

@@ -13,6 +13,7 @@ from numba.extending import intrinsic
 
 from p2p.engine.cpu.native.simd import (
     FLOATS,
+    IS_AVX2,
     LANES,
     PAIRS,
     SHORTS,
@@ -21,10 +22,11 @@ from p2p.engine.cpu.native.simd import (
     repeat,
     widen,
 )
+from p2p.engine.cpu.native.strips import emit_strips
 
 ACROSS = 4
 WIDTH = ACROSS * LANES
-TALLEST = 5  # six rows would fit AVX-512's registers, but LLVM spills them
+TALLEST = 6 if IS_AVX2 else 5  # six rows would fit AVX-512's registers too, but LLVM spills them
 
 _LINE = 64
 _I64 = ir.IntType(64)
@@ -45,6 +47,7 @@ def add_products(
 
     left: the factors, and the distance between their rows.
     right: the vectors, the distance from one four to the next, and three offsets within a four.
+        Once an offset repeats, the rest must too, and their sums are undefined.
     sums: float32 rows to start from and their distance, then rows to write and theirs.
     fetch: memory to bring into the cache meanwhile, and how many elements of it for each product.
     """
@@ -77,7 +80,10 @@ def _define(function: Any, is_paired: bool, vector_type: Any) -> None:
     for height in range(1, TALLEST + 1):
         switch.add_case(height, case := function.append_basic_block())
         builder.position_at_end(case)
-        _emit_tile(builder, height, is_paired, vector_type)
+        if IS_AVX2:
+            emit_strips(builder, height, vector_type)
+        else:
+            _emit_tile(builder, height, is_paired, vector_type)
         builder.branch(end)
 
 
