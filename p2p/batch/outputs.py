@@ -7,12 +7,15 @@ import logging
 import os
 import shutil
 import stat
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import TextIO
 
 from tqdm import tqdm
 
+from p2p.batch.prompts import Request
+from p2p.batch.resume import Earlier, read_earlier
 from p2p.errors import P2PError
 
 log = logging.getLogger(__name__)
@@ -82,7 +85,7 @@ class FileOutput:
     """A file of whole lines. Results that finish early also go to a `.pending` file at once.
 
     The two files together always hold every finished result. Nothing that an earlier run left
-    is touched before the first result, and then it is moved aside.
+    is touched before the first result, and then it is moved aside, or resumed.
     """
 
     is_terminal = False
@@ -100,6 +103,8 @@ class FileOutput:
         # The next position and the file's length: one value, so that Ctrl-C cannot part them.
         self._written = (0, 0)
         self._pending_size = 0
+        self._earlier: Earlier | None = None
+        self._was_complete = False
         self._mode = 0o666
         with suppress(FileNotFoundError):
             os.close(os.open(self._path, os.O_WRONLY))
@@ -118,6 +123,22 @@ class FileOutput:
         except OSError as error:  # Some cluster file systems have no locks.
             log.debug("cannot lock %s: %s", self._pending_path, error)
 
+    def resume(self, requests: Sequence[Request]) -> list[int]:
+        """Go on from what the files hold. Returns the positions that have no result."""
+        if not self._path.exists():
+            return list(range(len(requests)))
+        try:
+            earlier = read_earlier(requests, self._path, self._pending_path)
+        except OSError as error:
+            self.close()
+            raise P2PError(f"cannot read {self._name} to resume: {error.strerror}.") from None
+        except BaseException:
+            self.close()
+            raise
+        missing = [position for position in range(len(requests)) if not earlier.holds(position)]
+        self._earlier, self._was_complete = earlier, not missing
+        return missing
+
     def put(self, position: int, text: str) -> None:
         self._waiting[position] = data = text.encode()
         try:
@@ -127,6 +148,10 @@ class FileOutput:
             while self._written[0] in self._waiting:
                 self._append(self._written[0])
             if self._pending_size and not self._waiting:
+                if self._earlier and self._earlier.ahead:
+                    # A power cut must not take what an earlier run had on the disk.
+                    os.fsync(self._start())
+                    self._earlier.ahead.clear()
                 self._pending_size = 0
                 os.ftruncate(self._pending, 0)
         except OSError as error:
@@ -134,6 +159,8 @@ class FileOutput:
 
     def close(self) -> None:
         try:
+            if self._waiting or self._was_complete:
+                self._start()
             for position in sorted(self._waiting):
                 if position >= self._written[0]:
                     self._append(position)
@@ -159,9 +186,29 @@ class FileOutput:
 
     def _start(self) -> int:
         if self._file is None:
-            self._keep_earlier_run()
+            if self._earlier is None:
+                self._keep_earlier_run()
+            else:
+                self._take_over(self._earlier)
             self._file = os.open(self._path, os.O_WRONLY | os.O_CREAT, self._mode)
         return self._file
+
+    def _take_over(self, earlier: Earlier) -> None:
+        """Leave the files as if this run had written them: in order up to a gap, the rest pending.
+
+        A result leaves the first file only once the second has it, so a kill loses nothing.
+        """
+        size = earlier.pending_size
+        os.ftruncate(self._pending, size)
+        if size and os.pread(self._pending, 1, size - 1) != b"\n":
+            earlier.pending_size = _write_at(self._pending, size, b"\n")
+        for position in sorted(earlier.unsaved):
+            data = earlier.ahead[position]
+            earlier.pending_size = _write_at(self._pending, earlier.pending_size, data)
+        os.fsync(self._pending)
+        os.truncate(self._path, earlier.size)
+        self._written, self._pending_size = (earlier.count, earlier.size), earlier.pending_size
+        self._waiting |= earlier.ahead
 
     def _keep_earlier_run(self) -> None:
         has_results = self._path.exists() and self._path.stat().st_size > 0

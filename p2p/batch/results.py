@@ -6,43 +6,45 @@ import stat
 import sys
 from collections.abc import Sequence
 from contextlib import closing, suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
 from p2p.batch.escaping import json_line, printable
 from p2p.batch.outputs import FileOutput, OutputClosed, StreamOutput, cannot_write
 from p2p.batch.prompts import Request
+from p2p.batch.records import Completion, make_record, sealed
 from p2p.errors import P2PError
 
 __all__ = ["Completion", "OutputClosed", "ResultWriter", "print_requests"]
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
-
-
-@dataclass(frozen=True)
-class Completion:
-    index: int
-    text: str
-    finish_reason: str
-    token_ids: list[int]
-    logprobs: list[dict] | None = None
+_STDOUT_NAMES = ("-", "/dev/stdout")
 
 
 class ResultWriter:
     """Takes results in any order and writes them in the order of `requests`.
 
     Leaving the context, for whatever reason, writes those that still wait for an earlier one.
+    With `resume`, the results that `path` holds are kept. `pending` lists the positions to run.
     """
 
     def __init__(
-        self, requests: Sequence[Request], path: Path | None, *, input_path: str | None = None
+        self,
+        requests: Sequence[Request],
+        path: Path | None,
+        *,
+        input_path: str | None = None,
+        resume: bool = False,
     ) -> None:
+        if resume:
+            _refuse_stream(path)
         self._requests = requests
-        self._open_positions = set(range(len(requests)))
         self._output = _open_output(path, input_path)
+        self.pending = list(range(len(requests)))
+        if resume and isinstance(self._output, FileOutput):
+            self.pending = self._output.resume(requests)
+        self._open_positions = set(self.pending)
 
     def __enter__(self) -> Self:
         return self
@@ -68,7 +70,7 @@ class ResultWriter:
     ) -> None:
         records = []
         for completion in sorted(completions, key=lambda each: each.index):
-            record = _record(self._requests[position], completion, prompt_tokens)
+            record = make_record(self._requests[position], completion, prompt_tokens)
             if prompt_logprobs is not None:
                 record["prompt_logprobs"] = prompt_logprobs
             if prompt_token_id_logprobs is not None:
@@ -77,15 +79,14 @@ class ResultWriter:
         self._put(position, records)
 
     def fail(self, position: int, message: str) -> None:
-        record = _record(self._requests[position], Completion(0, "", "error", []), 0)
+        record = make_record(self._requests[position], Completion(0, "", "error", []), 0)
         self._put(position, [record | {"error": message}])
 
     def _put(self, position: int, records: list[dict[str, Any]]) -> None:
         if position not in self._open_positions:
             raise ValueError(f"request {position} has a result already, or does not exist")
         self._open_positions.remove(position)
-        # Last on its line, so that a line that was cut short lacks it.
-        records = [record | {"version": FORMAT_VERSION} for record in records]
+        records = sealed(records)
         if self._output.is_terminal:
             text = "".join(_readable(record, len(records)) for record in records)
         else:
@@ -98,24 +99,6 @@ def print_requests(requests: Sequence[Request], *, input_path: str | None = None
     with closing(_open_output(None, input_path)) as output:
         for position, request in enumerate(requests):
             output.put(position, request.to_json() + "\n")
-
-
-def _record(request: Request, completion: Completion, prompt_tokens: int) -> dict[str, Any]:
-    record = {
-        "id": request.id,
-        "index": completion.index,
-        **request.input,
-        "completion": completion.text,
-        "finish_reason": completion.finish_reason,
-        "prompt_tokens": prompt_tokens,
-        "completion_tokens": len(completion.token_ids),
-        "token_ids": list(completion.token_ids),
-    }
-    if completion.logprobs is not None:
-        record["logprobs"] = completion.logprobs
-    if request.extra:
-        record["extra"] = request.extra
-    return record
 
 
 def _readable(record: dict[str, Any], siblings: int) -> str:
@@ -140,7 +123,7 @@ def _readable(record: dict[str, Any], siblings: int) -> str:
 
 def _open_output(path: Path | None, input_path: str | None) -> FileOutput | StreamOutput:
     source = _regular_file(0 if input_path == "-" else input_path)
-    if path is None or str(path) in ("-", "/dev/stdout"):
+    if path is None or str(path) in _STDOUT_NAMES:
         if sys.stdout is None:
             raise P2PError("standard output is closed. Name a file with --output-file.")
         _refuse_input(source, 1, "standard output")
@@ -154,6 +137,15 @@ def _open_output(path: Path | None, input_path: str | None) -> FileOutput | Stre
         return FileOutput(path)
     except OSError as error:
         raise cannot_write(str(path), error) from None
+
+
+def _refuse_stream(path: Path | None) -> None:
+    # What cannot be looked at is refused when it is opened, with the reason.
+    with suppress(OSError):
+        if path is None or str(path) in _STDOUT_NAMES or _is_stream(path.expanduser()):
+            raise P2PError(
+                "--resume reads the earlier results: name their file with --output-file."
+            )
 
 
 def _is_stream(path: Path) -> bool:

@@ -88,6 +88,7 @@ def test_each_completion_and_each_failure_is_one_record(read, out):
         "prompt_logprobs": [None, None],
         "prompt_token_id_logprobs": [[-0.5]],
         "extra": {"answer": 4},
+        "n": 2,
         "version": 1,
     }
     assert (two["index"], two["completion"], "logprobs" in two) == (1, "z", False)
