@@ -16,6 +16,7 @@ from p2p.ring.speculation import MAX_DRAFT_TOKENS
 from p2p.settings_files import read_config, read_dotenv
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MAX_SILENCE_S = 30  # QUIC gives a connection up by then, and that cannot be set
 
 # Any other setting has the variable P2P_ and its name in capitals.
 _VARIABLES = {
@@ -41,6 +42,7 @@ _ENGINE_OPTIONS = (
     "gpu_memory_utilization",
     "trust_remote_code",
     "enforce_eager",
+    "tensor_parallel_size",
 )
 _SAMPLING = (
     *("n", "temperature", "top_p", "top_k", "min_p", "max_tokens", "min_tokens", "seed", "stop"),
@@ -57,7 +59,8 @@ HomePath = Annotated[Path, _if_text(os.path.expanduser)]
 Dtype = Literal["auto", "bfloat16", "float16", "float32", "half", "float"]
 LogLevel = Annotated[Literal["debug", "info", "warning", "error"], _if_text(str.lower)]
 # YAML reads a bare `off` as false.
-Relay = Annotated[str, BeforeValidator(lambda value: "off" if value is False else value)]
+_OFF_FOR_FALSE = BeforeValidator(lambda value: "off" if value is False else value)
+Relay = Annotated[str, _OFF_FOR_FALSE]
 Length = Annotated[int, Field(ge=-1), _if_text(lambda text: -1 if text == "auto" else text)]
 
 
@@ -79,9 +82,21 @@ class Settings(BaseSettings):
     iroh_seed: int | None = None
     iroh_port: int = 0
     iroh_relay: Relay | None = None
+    relay_proxy: Annotated[pydantic.SecretStr, _OFF_FOR_FALSE] | None = None
+    relay_ca: HomePath | None = None
+    relay_address: str | None = None
     key_file: HomePath | None = None
     rendezvous: HomePath | None = None
     join_timeout: float = Field(default=7200, gt=0)
+    rejoin_timeout: float = Field(default=1800, ge=0)
+    silence_timeout: float = Field(default=10, ge=1, le=MAX_SILENCE_S)
+    step_timeout: float = Field(default=300, gt=0)
+    load_timeout: float = Field(default=3600, gt=0)
+    drain_timeout: float = Field(default=30, ge=0)
+
+    host: str = Field(default="127.0.0.1", min_length=1)
+    port: int = Field(default=8000, ge=0, le=65535)
+    max_queued: NonNegativeInt = 1024
 
     dtype: Dtype | None = None
     max_model_len: Length | None = None
@@ -90,6 +105,7 @@ class Settings(BaseSettings):
     gpu_memory_utilization: float | None = Field(default=None, gt=0, le=1)
     trust_remote_code: bool | None = None
     enforce_eager: bool | None = None
+    tensor_parallel_size: PositiveInt | None = None
     engine_args: dict[str, JsonValue] = Field(default_factory=dict)
     log_level: LogLevel | None = None
 
@@ -129,8 +145,13 @@ class Settings(BaseSettings):
             key_file=self.key_file,
             port=self.iroh_port,
             relay=self.iroh_relay,
+            relay_proxy=self.relay_proxy.get_secret_value() if self.relay_proxy else None,
+            relay_ca=self.relay_ca,
+            relay_address=self.relay_address,
             rendezvous=self.rendezvous,
             join_timeout_s=self.join_timeout,
+            silence_timeout_s=self.silence_timeout,
+            rejoin_timeout_s=self.rejoin_timeout,
         )
 
     @property
@@ -175,7 +196,8 @@ def load_settings(flags: Mapping[str, Any], config_file: str | None = None) -> S
     except pydantic.ValidationError as error:
         problem = error.errors()[0]
         value, called = found[str(problem["loc"][0])]
-        shown = "not valid" if isinstance(value, dict) else repr(value)[:80]
+        hidden = isinstance(value, dict) or problem["loc"][0] == "relay_proxy"
+        shown = "not valid" if hidden else repr(value)[:80]
         raise P2PError(f"{called} is {shown}. {problem['msg']}.") from None
 
 

@@ -102,7 +102,7 @@ def main() -> int:
     # Whatever a library prints goes to standard error, and cannot be taken for a reply.
     replies = os.fdopen(os.dup(sys.stdout.fileno()), "wb", buffering=0)
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
-    settings = Settings(**assignment.settings)
+    settings = Settings(**assignment.settings).model_copy(update={"rejoin_timeout": 0})
     logs.configure(settings.log_level or "warning", settings.rank)
     be = {"ring": _ring, "stock": _stock, "transformers": _transformers}[assignment.kind]
     try:

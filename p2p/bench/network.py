@@ -14,7 +14,8 @@ import signal
 import struct
 import subprocess
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, Self
@@ -72,10 +73,14 @@ class Network:
     def address(self, host: int) -> str:
         return address(range(self._shape.hosts)[host])
 
+    def namespace(self, host: int) -> str:
+        """A path to give `enter`."""
+        return f"/proc/{self._forwarder.pid}/fd/{self._namespaces[host]}"
+
     def prefix(self, host: int) -> list[str]:
         """Put this before a command to run it on the host. The command keeps the process id."""
         process = Path(f"/proc/{self._forwarder.pid}")
-        prefix = [self._nsenter, f"--net={process}/fd/{self._namespaces[host]}"]
+        prefix = [self._nsenter, f"--net={self.namespace(host)}"]
         if not (process / "ns/user").samefile("/proc/self/ns/user"):
             prefix += [f"--user={process}/ns/user", "--preserve-credentials"]
         return [*prefix, "--"]
@@ -101,6 +106,19 @@ class Network:
         if "error" in reply:
             raise P2PError(f"cannot emulate a network: {reply['error']}")
         return reply
+
+
+@contextmanager
+def enter(namespace: str) -> Iterator[None]:
+    """Put this thread, and those that it starts, on a host. Call `isolate` first."""
+    libc = ctypes.CDLL(None, use_errno=True)
+    with Path("/proc/thread-self/ns/net").open("rb") as home, Path(namespace).open("rb") as away:
+        if libc.setns(away.fileno(), CLONE_NEWNET) != 0:
+            raise P2PError(f"cannot enter an emulated host ({os.strerror(ctypes.get_errno())}).")
+        try:
+            yield
+        finally:
+            libc.setns(home.fileno(), CLONE_NEWNET)
 
 
 def _program(name: str, package: str) -> str:

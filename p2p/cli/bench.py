@@ -19,8 +19,9 @@ from p2p.bench.measure import cut_in_use, measure
 from p2p.bench.report import Report
 from p2p.bench.rows import measure_rows
 from p2p.bench.runs import MOST_REQUESTS, Prompts, Workload
-from p2p.cli import flags, generate
+from p2p.cli import flags
 from p2p.errors import P2PError
+from p2p.pipeline import launch, rank
 from p2p.settings import Settings, variable
 
 log = logging.getLogger(__name__)
@@ -136,7 +137,7 @@ def _real_ring(args: argparse.Namespace, settings: Settings, report: Report) -> 
     report.results = list(map(Measured, cases))
 
     def work() -> None:
-        with generate.lead(settings) as generator:
+        with launch.lead(rank.generator, settings) as generator:
             for result in report.results:
                 result.cut = cut_in_use()
             interleave(

@@ -28,6 +28,7 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     add("--gpu-memory-utilization", metavar="SHARE", help="of the GPU's memory, 0 to 1")
     add("--trust-remote-code", action="store_const", const=True, help="run the model's own code")
     add("--enforce-eager", action="store_const", const=True, help="no compiling, no CUDA graphs")
+    add("--tensor-parallel-size", "-tp", metavar="N", help="GPUs that share this stage's layers")
     add(
         "--engine-arg",
         metavar="NAME=VALUE",
@@ -49,11 +50,24 @@ def add_ring_flags(parser: argparse.ArgumentParser) -> None:
     add("--iroh-seed", metavar="N", help="derive the key from a number (IROH_SEED)")
     add("--iroh-port", metavar="PORT", help="the UDP port to bind (IROH_PORT)")
     add("--iroh-relay", metavar="RELAY", help="default, off or a URL (IROH_RELAY)")
+    add("--relay-ca", metavar="FILE", help="a private CA that signed the relay (P2P_RELAY_CA)")
+    add("--relay-address", metavar="HOST:PORT", help="a port that is forwarded to the relay")
     add("--key-file", metavar="FILE", help="where the key is kept (P2P_KEY_FILE)")
     add("--rendezvous", metavar="DIR", help="a folder that all stages see (P2P_RENDEZVOUS)")
     add("--join-timeout", metavar="SECONDS", help="how long to wait for the others (default: 7200)")
     add("--steps-in-flight", metavar="N", help="1 is lockstep (default: as the ring needs)")
     add("--activations", metavar="KIND", help="exact (the default), or int8 for half the bytes")
+
+    add = parser.add_argument_group("recovery", "All in seconds.").add_argument
+    for flag, meaning in (
+        ("--rejoin-timeout", "how long to wait for a lost stage; 0 ends the run at once"),
+        ("--silence-timeout", "after which a silent stage counts as lost"),
+        ("--step-timeout", "after which a step counts as frozen"),
+        ("--load-timeout", "the same for loading or compiling"),
+        ("--drain-timeout", "how long running requests get after Ctrl-C or SIGTERM"),
+    ):
+        default = Settings.model_fields[flag[2:].replace("-", "_")].default
+        add(flag, metavar="SECONDS", help=f"{meaning} (default: {default})")
 
     about = "Guess several tokens and check them in one trip. Rank 0 decides; output is unchanged."
     add = parser.add_argument_group("speculation", about).add_argument

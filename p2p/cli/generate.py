@@ -3,7 +3,6 @@
 import argparse
 import logging
 import time
-from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +12,8 @@ from p2p.batch.results import ResultWriter, print_requests
 from p2p.batch.sampling import check_sampling
 from p2p.cli import flags
 from p2p.errors import P2PError
-from p2p.pipeline import devices, local, process, rank
+from p2p.pipeline import launch, rank
+from p2p.pipeline.drain import Drain
 from p2p.settings import DEFAULT_MODEL, Settings
 
 if TYPE_CHECKING:
@@ -34,6 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = group.add_argument
     add("--chat", action="store_const", const=True, help="apply the chat template to each prompt")
     add("--output-file", metavar="FILE", type=Path, help="JSON Lines (default: print them)")
+    add("--resume", action="store_true", help="skip the prompts that the output file has answered")
     add("--dry-run", action="store_true", help="print the parsed requests and start nothing")
     flags.add_sampling_flags(parser)
     flags.add_ring_flags(parser)
@@ -42,24 +43,36 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     settings = flags.settings_from(args)
-    if settings.stages is None:
-        is_ring = settings.link_options.world_size > 1
-        logs.configure(settings.log_level, settings.rank if is_ring else None)
-    else:
-        logs.configure(settings.log_level, 0 if settings.stages > 1 else None)
-
-    if settings.stages is None and settings.rank > 0 and not args.dry_run:
+    launch.configure_logs(settings)
+    if launch.is_follower(settings) and not args.dry_run:
         _follow(args, settings)
         return
     requests, sampling = _requests(args, settings)
     if args.dry_run:
         print_requests(requests, input_path=args.prompt_file)
         return
-    writer = ResultWriter(requests, args.output_file, input_path=args.prompt_file)
-    with writer, lead(settings) as generator:
-        answered = _record(generator, requests, sampling, writer)
-    if not answered:
+    writer = ResultWriter(
+        requests, args.output_file, input_path=args.prompt_file, resume=args.resume
+    )
+    if done := len(requests) - len(writer.pending):
+        log.info("%d of %d prompts are already answered", done, len(requests))
+    with writer:
+        if writer.pending or (settings.stages is None and settings.world_size > 1):
+            done += _run(settings, requests, sampling, writer)
+    if not done:
         raise P2PError("no prompt could be answered.")
+
+
+def _run(
+    settings: Settings, requests: list[Request], sampling: dict[str, Any], writer: ResultWriter
+) -> int:
+    with launch.lead(rank.generator, settings) as generator:
+        ring = generator.ring
+        with Drain(settings.drain_timeout, lambda: ring is None or ring.is_whole) as drain:
+            answered = _record(generator, requests, sampling, writer, drain)
+        if drain.signal is not None:
+            raise KeyboardInterrupt(drain.signal)
+    return answered
 
 
 def _follow(args: argparse.Namespace, settings: Settings) -> None:
@@ -68,26 +81,7 @@ def _follow(args: argparse.Namespace, settings: Settings) -> None:
     if given:
         names = ", ".join("--" + name.replace("_", "-") for name in given)
         log.warning("ignoring %s: rank 0 owns the requests and writes the results", names)
-    process.stop_with_uv()
-    rank.follow(settings, _take_gpu(settings))
-    log.info("done")
-
-
-def lead(settings: Settings) -> AbstractContextManager["Generator"]:
-    process.stop_with_uv()
-    if settings.stages is None:
-        return rank.lead(settings, _take_gpu(settings))
-    if settings.stages == 1:
-        return rank.lead(settings.model_copy(update={"rank": 0, "world_size": 1}), devices.Share())
-    return local.lead_locally(settings, settings.stages)
-
-
-def _take_gpu(settings: Settings) -> devices.Share:
-    wanted = settings.engine_options.get("tensor_parallel_size")
-    count = wanted if isinstance(wanted, int) else 1
-    share = devices.pick(devices.visible_gpus(), settings.local_rank, count)
-    share.take()
-    return share
+    launch.follow(settings)
 
 
 def _requests(args: argparse.Namespace, settings: Settings) -> tuple[list[Request], dict[str, Any]]:
@@ -109,23 +103,29 @@ def _requests(args: argparse.Namespace, settings: Settings) -> tuple[list[Reques
 
 
 def _record(
-    generator: "Generator", requests: list[Request], sampling: dict[str, Any], writer: ResultWriter
+    generator: "Generator",
+    requests: list[Request],
+    sampling: dict[str, Any],
+    writer: ResultWriter,
+    drain: Drain,
 ) -> int:
     """Write the answers as they come, and report the rate. Returns how many were answered."""
     started = time.perf_counter()
     failed = prompt_tokens = tokens = 0
+    positions, elapsed_s = list(writer.pending), 1e-9
+    requests = [requests[position] for position in positions]
     with logs.Progress(len(requests), "prompt") as progress:
-        for answer in generator.generate(requests, sampling):
+        for answer in generator.generate(requests, sampling, lambda: drain.signal is not None):
             if answer.error is None:
                 writer.finish(
-                    answer.position,
+                    positions[answer.position],
                     answer.completions,
                     prompt_tokens=answer.prompt_tokens,
                     prompt_logprobs=answer.prompt_logprobs,
                     prompt_token_id_logprobs=answer.prompt_token_id_logprobs,
                 )
             else:
-                writer.fail(answer.position, answer.error)
+                writer.fail(positions[answer.position], answer.error)
                 failed += 1
                 if failed <= _ERRORS_SHOWN:
                     log.warning("%s: %s", requests[answer.position].where, answer.error)

@@ -17,10 +17,13 @@ from p2p.settings_files import load_hub_variables
 # Each is a module of this package with `add_arguments(parser)` and `run(args)`.
 COMMANDS = {
     "generate": "run a stage of a pipeline; rank 0 answers the prompts",
+    "serve": "run a stage of a pipeline; rank 0 is an OpenAI server",
     "shard": "cut a checkpoint into one shard per stage",
     "estimate": "predict whether a model fits some devices, and how fast it would run",
     "bench": "measure a pipeline beside its baselines, over emulated links or real ones",
     "selftest": "compare a split run with an unsplit one on this machine",
+    "doctor": "check this machine and, run on every rank, the links between them",
+    "id": "print the id and ticket that this machine's stage will have",
 }
 _TEARDOWN_S = 0.2
 
@@ -70,7 +73,11 @@ def _run(words: list[str]) -> None:
         if words[:1] == [name]:
             module = importlib.import_module(f"p2p.cli.{name}")
             module.add_arguments(command)
-    args = parser.parse_args(words)
+    args, others = parser.parse_known_args(words)
+    if getattr(module, "TAKES_OTHER_FLAGS", False):
+        args.other_flags = others
+    elif others:
+        parser.error(f"unrecognized arguments: {' '.join(others)}")
 
     logs.configure()
     # A script that starts ranks with `&` leaves SIGINT ignored, and Ctrl-C must end those too.

@@ -28,6 +28,7 @@ def build_config(weights: StageWeights, stages: int, options: Mapping[str, Any])
 
     # Requests are text, so no stage needs to build a vision or audio tower.
     arguments: dict[str, Any] = {"language_model_only": True, **options}
+    arguments |= _sections(options)
     if speculation := options.get("speculative_config"):
         arguments["speculative_config"] = _speculative_config(speculation, stages)
     if stages > 1:
@@ -49,6 +50,17 @@ def build_config(weights: StageWeights, stages: int, options: Mapping[str, Any])
         architecture = config.model_config.architecture
         raise P2PError(f"{architecture} does not generate text: vLLM runs it as a pooling model.")
     return config
+
+
+def _sections(options: Mapping[str, Any]) -> dict[str, Any]:
+    """vLLM's objects for options that came as JSON. It makes only some of them itself."""
+    return {
+        field.name: field.type(**value)
+        for field in dataclasses.fields(EngineArgs)
+        if isinstance(value := options.get(field.name), dict)
+        and isinstance(field.type, type)
+        and dataclasses.is_dataclass(field.type)
+    }
 
 
 def _speculative_config(speculation: Speculation, stages: int) -> Speculation:

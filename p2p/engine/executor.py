@@ -2,22 +2,26 @@
 
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
-from typing import Any, NamedTuple, cast, get_args
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NamedTuple, get_args
 
 from vllm.config import VllmConfig
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.executor.abstract import Executor
 from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT, ModelRunnerOutput
 
-from p2p.engine import steps, values
+from p2p.engine import steps
+from p2p.engine.calls import Calls
 from p2p.engine.stage import Stage
 from p2p.errors import P2PError
 from p2p.link.channel import Channel
-from p2p.ring.messages import Call, Method, ProtocolError, Reply, Result
+from p2p.ring.messages import ANSWERED_BY_RANK_0, Method, ProtocolError, Result
 from p2p.ring.meter import Meter
 from p2p.ring.pacing import Pacer
+from p2p.ring.recovery import Progress
 from p2p.ring.stamps import Trip, Work
 
 
@@ -55,15 +59,21 @@ class RingExecutor(Executor):
     supports_pp = True
 
     def __init__(
-        self, config: VllmConfig, channel: Channel, pacer: Pacer, shared_devices: Sequence[bool]
+        self,
+        config: VllmConfig,
+        channel: Channel,
+        pacer: Pacer,
+        shared_devices: Sequence[bool],
+        convene: Callable[[], None] = lambda: None,
+        progress: Progress | None = None,
     ) -> None:
         self.pacer = pacer
         self._channel = channel
-        self.stage = Stage(config, channel, shared_devices[0])
+        self.stage = Stage(config, channel, shared_devices[0], progress)
+        self.calls = Calls(channel, any(shared_devices), convene)
         pacer.host_overlaps = self.stage.worker.asynchronous
         pacer.token_budget = config.scheduler_config.max_num_batched_tokens
         self.meter = Meter(channel.stages)
-        self._take_turns = any(shared_devices)
         self._scheduled: SchedulerOutput | None = None
         self.most_in_flight = self.preemptions = self._steps_sent = 0
         self._in_flight: deque[_Sent] = deque()
@@ -98,26 +108,14 @@ class RingExecutor(Executor):
         kwargs: dict[str, Any] | None = None,
         non_block: bool = False,
     ) -> Any:
-        if method not in get_args(Method) or kwargs or self._in_flight:
+        own = partial(self.stage.call, method, args)
+        if method in ANSWERED_BY_RANK_0:
+            answers = [own()]
+        elif method in get_args(Method) and not kwargs and not self._channel.has_run:
+            answers = self.calls.ask(method, args, own)
+        else:
             raise P2PError(f"a ring of stages cannot run vLLM's call {method!r} now.")
-        channel = self._channel
-        call = Call(cast(Method, method), values.pack(args))
-        followers = range(1, channel.stages)
-        # Stages that share a GPU go one by one, or each would measure the other's memory.
-        if not self._take_turns:
-            for rank in followers:
-                channel.send(rank, call)
-        answers = {0: self.stage.worker.call(call.method, args)}
-        for rank in followers:
-            if self._take_turns:
-                channel.send(rank, call)
-            late = [rank] if self._take_turns else [r for r in followers if r not in answers]
-            task = "fetch and load weights" if method == "load" else f"finish {method}"
-            names = " and ".join(f"rank {r}" for r in late)
-            received = channel.receive(Reply, waiting_for=f"{names} to {task}")
-            answers[received.sender] = values.unpack(received.message.value)
-        ordered = [answers[rank] for rank in range(channel.stages)]
-        return _done(ordered) if non_block else ordered
+        return _done(answers) if non_block else answers
 
     def get_kv_cache_layer_configs(self) -> list[dict[str, Any]]:
         self._kv_layers = super().get_kv_cache_layer_configs()
@@ -176,15 +174,8 @@ class RingExecutor(Executor):
         return _Sent(self._steps_sent, _work(scheduled), host_s)
 
     def _collect(self) -> ModelRunnerOutput:
-        self.begin_turn()
-        # The next step has left by now, so no request waits while the pacer thinks.
-        for unseen in self._unseen:
-            self.pacer.observe(*unseen)
-        self._unseen.clear()
-        self.meter.host_s += self._lap()
-
-        received = self._channel.receive(Result)
-        self._lap()
+        with self.waiting():
+            received = self._channel.receive(Result)
         result, sent = received.message, self._in_flight.popleft()
         if result.number != sent.number or len(result.times) != self._channel.stages:
             raise ProtocolError(
@@ -195,6 +186,30 @@ class RingExecutor(Executor):
         self.meter.add(trip)
         self._answered = trip, sent.host_s
         return steps.to_runner_output(result)
+
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        """For a result. The time does not count as rank 0's work."""
+        self.begin_turn()
+        # The next step has left by now, so no request waits while the pacer thinks.
+        for unseen in self._unseen:
+            self.pacer.observe(*unseen)
+        self._unseen.clear()
+        self.meter.host_s += self._lap()
+        yield
+        self._lap()
+
+    def restore(self) -> None:
+        """After StageLost: return when the ring is whole again, and no stage holds a request."""
+        self._in_flight.clear()
+        self._unseen.clear()
+        self._scheduled = self._answered = None
+        self.prompt_tokens_in_flight = 0
+        self.stage.drop_requests()
+        self.calls.repeat()
+        self._channel.announce_ready()
+        self.pacer.forget_links(self._latency_s())
+        self._lap()
 
     def begin_turn(self) -> None:
         """The engine is done with the last result, and asks what to do next."""
@@ -228,8 +243,15 @@ class RingExecutor(Executor):
         return len(self._in_flight)
 
     @property
+    def is_whole(self) -> bool:
+        return self._channel.loss is None
+
+    @property
     def result_is_back(self) -> bool:
         return self._channel.has_message()
+
+    def probe_forward(self) -> None:
+        self._channel.check()
 
     def check_health(self) -> None:
         self._channel.check()

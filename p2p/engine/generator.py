@@ -1,6 +1,6 @@
 """Rank 0's vLLM engine: requests in, completions out."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,14 +15,12 @@ from vllm.sampling_params import (
     StructuredOutputsParams,
 )
 from vllm.v1.engine.llm_engine import LLMEngine
-from vllm.v1.executor.abstract import Executor
 
 from p2p.batch.prompts import Request
 from p2p.batch.results import Completion
-from p2p.engine import failures, verify
+from p2p.engine import core, failures
 from p2p.engine.executor import RingExecutor
-from p2p.link.channel import Channel
-from p2p.ring.pacing import Pacer
+from p2p.ring.recovery import Progress
 
 # Between two steps, so that the ring starts on the first prompts while the rest are tokenized.
 _ADMITTED_AT_ONCE = 64
@@ -41,35 +39,17 @@ class Answer:
 
 
 class Generator:
-    def __init__(self, engine: LLMEngine, ring: RingExecutor | None) -> None:
+    def __init__(
+        self, config: VllmConfig, ring: RingExecutor | None = None, progress: Progress | None = None
+    ) -> None:
+        with core.executor_class(config, ring) as executor:
+            engine = LLMEngine(config, executor, log_stats=False)
+        core.attach(engine.engine_core.engine_core, ring, progress or Progress())
         self.engine = engine
         self.ring = ring
         self._model_defaults = engine.model_config.get_diff_sampling_param()
         end_ids = engine.model_config.try_get_generation_config().get("eos_token_id")
         self._end_ids = [end_ids] if isinstance(end_ids, int) else end_ids or []
-
-    @classmethod
-    def alone(cls, config: VllmConfig) -> "Generator":
-        """One stage needs no ring, and runs on vLLM's own executor."""
-        engine = LLMEngine(config, Executor.get_class(config), log_stats=False)
-        if config.speculative_config is not None:
-            verify.verify_by_sampling()
-        return cls(engine, None)
-
-    @classmethod
-    def on_ring(
-        cls, config: VllmConfig, channel: Channel, pacer: Pacer, shared_devices: Sequence[bool]
-    ) -> "Generator":
-        ring = RingExecutor(config, channel, pacer, shared_devices)
-        try:
-            engine = LLMEngine(config, lambda _: ring, log_stats=False)
-        except ValueError as error:
-            # The KV cache of every stage is planned here, so this may be another's shortage.
-            if failures.is_out_of_memory(error):
-                raise failures.out_of_memory(ring.tightest_stage(), str(error)) from None
-            raise
-        engine.engine_core.engine_core.scheduler.ring = ring
-        return cls(engine, ring)
 
     @property
     def guesses(self) -> tuple[int, int]:
@@ -85,9 +65,15 @@ class Generator:
             self.ring.stage.close()
 
     def generate(
-        self, requests: Sequence[Request], sampling: Mapping[str, Any]
+        self,
+        requests: Sequence[Request],
+        sampling: Mapping[str, Any],
+        is_draining: Callable[[], bool] = lambda: False,
     ) -> Iterator[Answer]:
-        """Answer every request, in the order they finish. `sampling` fills in what a row omits."""
+        """Answer every request, in the order they finish. `sampling` fills in what a row omits.
+
+        While `is_draining`, only those that have begun are answered.
+        """
         engine = self.engine
         # Enough to refill the running batch at once, without tokenizing a whole file up front.
         window = 2 * engine.vllm_config.scheduler_config.max_num_seqs
@@ -95,6 +81,9 @@ class Generator:
         admitted = 0
         with failures.explained(0, "generating"):
             while admitted < len(requests) or engine.has_unfinished_requests():
+                if is_draining():
+                    admitted = len(requests)
+                    self._drop_unstarted()
                 until = min(len(requests), admitted + burst)
                 while admitted < until and engine.get_num_unfinished_requests() < window:
                     if error := self._admit(admitted, requests[admitted], sampling):
@@ -103,6 +92,12 @@ class Generator:
                 for output in engine.step():
                     if output.finished:
                         yield _answer(output)
+
+    def _drop_unstarted(self) -> None:
+        scheduler = self.engine.engine_core.engine_core.scheduler
+        if ids := [r.request_id for r in scheduler.waiting if not r.num_output_tokens]:
+            states = self.engine.output_processor.request_states
+            self.engine.abort_request(list({states[id_].external_req_id for id_ in ids}))
 
     def _admit(self, position: int, request: Request, sampling: Mapping[str, Any]) -> str | None:
         """Hand a request to the engine. Returns the reason if it is refused."""

@@ -110,6 +110,10 @@ class RingScheduler(Scheduler):
                 self._ready[id_] = request
         return outputs
 
+    def forget_preemptions(self) -> None:
+        self._forget(self.reset_preempted_req_ids)
+        self.reset_preempted_req_ids.clear()
+
     def _has_decode_awaiting_cadence(self) -> bool:
         """An empty step is not worth repeating for a parked request: only a result frees one."""
         return False

@@ -91,7 +91,7 @@ def to_scheduler_output(step: Step) -> SchedulerOutput:
                 num_computed_tokens=request.num_computed_tokens,
                 replay_start=request.replay_start,
                 block_ids=request.block_ids,
-                sampling_params=_sampling_decoder.decode(request.sampling),
+                sampling_params=_to_sampling(request.sampling),
                 mm_features=[],
                 pooling_params=None,
                 lora_request=None,
@@ -120,6 +120,13 @@ def to_scheduler_output(step: Step) -> SchedulerOutput:
     )
 
 
+def _to_sampling(data: bytes) -> SamplingParams:
+    try:
+        return _sampling_decoder.decode(data)
+    except Exception as error:  # vLLM checks the values as it builds them, in many ways
+        raise ProtocolError(f"a peer sent sampling values that are not allowed: {error}") from None
+
+
 def _to_grammar(output: GrammarOutput) -> Grammar:
     # A mask has a bit for every token of the vocabulary, and most of its words are alike.
     mask = np.ascontiguousarray(output.grammar_bitmask, dtype=np.int32)
@@ -131,7 +138,12 @@ def to_grammar_output(grammar: Grammar) -> GrammarOutput:
     size = 4 * grammar.shape[0] * grammar.shape[1]
     if not 0 < size <= MAX_GRAMMAR_BYTES:
         raise ProtocolError(f"a peer sent a grammar mask of {size} bytes.")
-    data = bytearray(zlib.decompressobj().decompress(grammar.deflated_mask, size))
+    try:
+        data = bytearray(zlib.decompressobj().decompress(grammar.deflated_mask, size))
+    except zlib.error:
+        data = bytearray()
+    if len(data) != size:
+        raise ProtocolError("a peer sent a garbled grammar mask.")
     return GrammarOutput(grammar.request_ids, np.frombuffer(data, np.int32).reshape(grammar.shape))
 
 

@@ -34,7 +34,7 @@ def configure(
 
 
 def lead(config: VllmConfig) -> Generator:
-    return Generator.alone(config)
+    return Generator(config)
 
 
 def follow(config: VllmConfig) -> None:

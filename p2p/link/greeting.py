@@ -9,7 +9,7 @@ import msgspec
 from p2p.link.options import MAX_WORLD_SIZE
 from p2p.link.peers import Peer, printable
 
-VERSION = 2
+VERSION = 3
 MAX_GREETING_BYTES = 256 * 1024
 MAX_FAULT_LETTERS = 1000
 LENGTH = struct.Struct("<I")
@@ -38,6 +38,8 @@ class Greeting(Basics):
     refused: bool = False
     # Why the sender is stopping.
     fault: Annotated[str, msgspec.Meta(max_length=MAX_FAULT_LETTERS)] | None = None
+    # The fault ends the run. Any other is only the sender's own, to stages that meet again.
+    final: bool = False
 
 
 class BadGreeting(Exception):

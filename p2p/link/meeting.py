@@ -3,6 +3,9 @@
 Each stage keeps asking the next for its roster, and offers itself plus that answer to whoever
 asks. When the answer has come all the way round, the ring is closed and the links are opened.
 A disagreement travels the same way, so that every stage stops with the same message.
+
+After a loss the stages meet again in the same way. Those that were there before then stop only
+for a fault that ends the run, and not for a newcomer's mistakes.
 """
 
 import asyncio
@@ -32,7 +35,10 @@ log = logging.getLogger(__name__)
 
 ANSWER_S = 10
 LINGER_S = 4  # how long a stage that is stopping stays to tell the others why
-REFUSED_S = 20  # time enough for the previous run's stage to exit
+REFUSED_S = (
+    20  # time enough for an earlier run to exit, or a ring to miss the stage that we replace
+)
+KNOCK_S = 2
 REMINDER_S = 30
 MAX_CALLERS = 64
 MAX_WARNINGS = 20
@@ -45,15 +51,19 @@ class Meeting:
         options: LinkOptions,
         endpoint: Endpoint,
         on_link: Callable[[int, Connections], None],
+        before: Roster | None = None,
     ) -> None:
+        """`before` is the roster of the ring that broke, if this stage was on it."""
         self._options, self._endpoint, self._on_link = options, endpoint, on_link
         self._id = endpoint.describe().id
-        self.roster = Roster(options, self._id)
+        self.roster = before.renewed() if before else Roster(options, self._id)
+        self._again = before is not None
         self._folder = Rendezvous(options.rendezvous, options.rank) if options.rendezvous else None
         self._following: iroh.Connection | None = None
         self._unlinked = options.linked_ranks
         self._partial: dict[int, Connections] = {}
         self._fault: str | None = None
+        self._final = False
         self._told: set[str] = set()
         self._largest_world = options.world_size
         self._trouble = ""
@@ -62,7 +72,7 @@ class Meeting:
         self._callers: dict[asyncio.Task[None], str | None] = {}
         self._listener = asyncio.create_task(self._listen())
 
-    async def join(self) -> None:
+    async def join(self, timeout_s: float) -> None:
         """Return when this rank's links are up."""
         self._seek(self._follow_next())
         for rank in self._options.dialled_ranks:
@@ -70,8 +80,10 @@ class Meeting:
         if self._folder:
             self._seek(self._watch_folder(self._folder))
             self._seek(self._confront_rival())
+        else:
+            self._seek(self._knock())
         try:
-            await self._wait()
+            await self._wait(timeout_s)
             if self._fault:
                 await self._spread_fault()
                 raise LinkError(self._fault)
@@ -80,10 +92,10 @@ class Meeting:
                 self._seekers.pop().cancel()
             self._following = None
 
-    def fail(self, fault: str | None) -> None:
+    def fail(self, fault: str | None, final: bool = False) -> None:
         """Stop joining. Nothing that is said after the links are up can stop a stage."""
         if fault and self._unlinked and not self._fault:
-            self._fault = fault[:MAX_FAULT_LETTERS]
+            self._fault, self._final = fault[:MAX_FAULT_LETTERS], final
 
     def close(self) -> None:
         for task in (self._listener, *self._seekers, *self._callers):
@@ -97,7 +109,7 @@ class Meeting:
     def _seek(self, job: Coroutine[Any, Any, None]) -> None:
         self._seekers.append(asyncio.create_task(job))
 
-    async def _wait(self) -> None:
+    async def _wait(self, timeout_s: float) -> None:
         clock = asyncio.get_running_loop().time
         started = said_at = clock()
         said = ""
@@ -106,17 +118,22 @@ class Meeting:
                 if task.done():
                     task.result()
             awaited, waited_s = self._awaited(), clock() - started
-            if waited_s > self._options.join_timeout_s:
-                raise LinkError(
-                    f"rank {self._options.rank} gave up after {self._options.join_timeout_s:g} s "
-                    f"of waiting for {awaited}. Check that every stage is running, with the "
-                    "right IROH_PEER_ID or P2P_RENDEZVOUS, or raise the join timeout."
-                )
+            if waited_s > timeout_s:
+                raise LinkError(self._giving_up(awaited))
             at_prompt = not (self.roster.given or self._folder)
             if not at_prompt and clock() - said_at > (1 if awaited != said else REMINDER_S):
                 log.info("rank %d is waiting for %s [%d s]", self._options.rank, awaited, waited_s)
                 said, said_at = awaited, clock()
             await asyncio.sleep(0.02)
+
+    def _giving_up(self, awaited: str) -> str:
+        options, again = self._options, "re" * self._again
+        waited_s = options.rejoin_timeout_s if again else options.join_timeout_s
+        return (
+            f"rank {options.rank} gave up after {waited_s:g} s of waiting for {awaited}. Check "
+            "that every stage is running, with the right IROH_PEER_ID or P2P_RENDEZVOUS, or raise "
+            f"the {again}join timeout."
+        )
 
     def _awaited(self) -> str:
         rank = self._options.next_rank
@@ -132,7 +149,8 @@ class Meeting:
         return f"rank {rank}'s ticket"
 
     async def _spread_fault(self) -> None:
-        for rank in {*self.roster.given, *self.roster.learned()} - {self._options.rank}:
+        roster = self.roster
+        for rank in {*roster.given, *roster.learned(), *roster.former} - {self._options.rank}:
             self._seek(self._call_once(rank))
         with suppress(TimeoutError):
             async with asyncio.timeout(LINGER_S):
@@ -144,7 +162,7 @@ class Meeting:
     async def _follow_next(self) -> None:
         clock = asyncio.get_running_loop().time
         rank = self._options.next_rank
-        refused_since = None
+        refused_since, silence_s = None, self._options.silence_timeout_s
         while True:
             connection, peer = await self._endpoint.dial(
                 lambda: self.roster.given.get(rank), self._note_trouble
@@ -154,7 +172,7 @@ class Meeting:
                 refusal = await self._ask_until_refused(connection, peer)
                 self._note_trouble("it belongs to a pipeline that is already running")
                 refused_since = refused_since or clock()
-                if clock() - refused_since > REFUSED_S:
+                if clock() - refused_since > REFUSED_S + max(0, silence_s - 10):
                     self.fail(
                         f"the next stage ({peer}) is rank {refusal.rank} of {refusal.world_size} "
                         "in a running pipeline, which has no place for this rank "
@@ -215,6 +233,14 @@ class Meeting:
                 following.close(0, b"")
             await asyncio.sleep(pause_s)
             pause_s = min(pause_s * 1.1, 1)
+
+    async def _knock(self) -> None:
+        """Call the stage before, so that it learns our address if that has changed."""
+        previous = (self._options.rank - 1) % self._options.world_size
+        while True:
+            await asyncio.sleep(KNOCK_S)
+            if not self.roster.closed and previous != self._options.next_rank:
+                await self._call_once(previous)
 
     async def _confront_rival(self) -> None:
         """Call whoever else wrote our rank's record: mostly an earlier run, which is gone."""
@@ -308,14 +334,16 @@ class Meeting:
     # Shared by both.
 
     def _greeting(self, **fields: Any) -> Greeting:
-        options = self._options
-        return Greeting(
-            greeting.VERSION, options.rank, options.world_size, fault=self._fault, **fields
-        )
+        basics = greeting.VERSION, self._options.rank, self._options.world_size
+        return Greeting(*basics, fault=self._fault, final=self._final, **fields)
 
     def _compare(self, theirs: Greeting, rank: int) -> None:
+        problem = greeting.disagreement(self._greeting(), theirs, rank)
+        if problem and self._again and not theirs.final:
+            self._warn(f"a stage cannot join: {problem}")
+            return
         self._largest_world = max(self._largest_world, theirs.world_size)
-        self.fail(greeting.disagreement(self._greeting(), theirs, rank))
+        self.fail(problem, theirs.final)
 
     def _connected(
         self, rank: int, number: int, connection: iroh.Connection, stream: iroh.BiStream

@@ -1,6 +1,6 @@
 """How a stage finds the others. Plain values, so that settings can be checked without iroh."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -24,9 +24,14 @@ class LinkOptions:
     key_file: Path | None = None  # P2P_KEY_FILE
     port: int = 0  # IROH_PORT
     relay: str | None = None  # IROH_RELAY
+    relay_proxy: str | None = field(default=None, repr=False)  # P2P_RELAY_PROXY: a secret
+    relay_ca: Path | None = None  # P2P_RELAY_CA
+    relay_address: str | None = None  # P2P_RELAY_ADDRESS
     rendezvous: Path | None = None  # P2P_RENDEZVOUS
     join_timeout_s: float = 7200
     silence_timeout_s: float = 10
+    rejoin_timeout_s: float = 0  # 0 ends the run when a stage is lost
+    purpose: str = "link"  # stages with different purposes never connect
 
     def __post_init__(self) -> None:
         if not 1 <= self.world_size <= MAX_WORLD_SIZE:

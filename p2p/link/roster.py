@@ -12,6 +12,14 @@ class Roster:
         self.given: dict[int, Peer] = {}
         # From the next stage: itself and those after it that have answered, ending with us.
         self.ahead: list[Peer] = []
+        # The ring as it was before it broke.
+        self.former: dict[int, Peer] = {}
+
+    def renewed(self) -> "Roster":
+        """For the next meeting of the same stages."""
+        roster = Roster(self._options, self._own_id)
+        roster.given, roster.former = self.given, self.former | self.learned()
+        return roster
 
     @property
     def closed(self) -> bool:
@@ -34,11 +42,13 @@ class Roster:
         given, learned = self.given.get(rank), self.learned().get(rank)
         if given and learned and given.id == learned.id:
             return given.merged(learned)
-        return learned or given
+        return learned or given or self.former.get(rank)
 
     def rank_of(self, peer_id: str) -> int | None:
         """None for a stranger. Once the ring has closed, only those on it count."""
-        known = [*self.learned().items(), *(() if self.closed else self.given.items())]
+        known = [*self.learned().items()]
+        if not self.closed:
+            known += [*self.given.items(), *self.former.items()]
         return next((rank for rank, peer in known if peer.id == peer_id), None)
 
     def conflict(self) -> str | None:

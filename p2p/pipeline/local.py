@@ -1,33 +1,38 @@
 """A whole pipeline on this machine: rank 0 in this process, and each other rank in a child."""
 
+import logging
 import os
 import signal
 import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import msgspec
 
+from p2p.errors import P2PError
 from p2p.link.channel import Channel
 from p2p.pipeline import devices, rank
 from p2p.pipeline.child import Assignment
 from p2p.pipeline.drafter import find_drafter
 from p2p.ring import options
+from p2p.ring.messages import Abort
 from p2p.settings import Settings
 
-if TYPE_CHECKING:
-    from p2p.engine.generator import Generator
+log = logging.getLogger(__name__)
 
 _EXIT_WAIT_S = 5
+_MOST_RESTARTS, _WITHIN_S = 3, 3600
 
 
 @contextmanager
-def lead_locally(settings: Settings, stages: int) -> Iterator["Generator"]:
+def lead_locally(
+    build: Callable[[rank.Leader], rank.E], settings: Settings, stages: int
+) -> Iterator[rank.E]:
     cores, workers = sorted(os.sched_getaffinity(0)), options.workers(settings.engine_options)
     shares = devices.share_out(stages, devices.visible_gpus(), cores, workers)
     with ExitStack() as stack:
@@ -43,47 +48,75 @@ def lead_locally(settings: Settings, stages: int) -> Iterator["Generator"]:
         for each in ranks[1:]:
             rank.find_source(each, each.rank)
         find_drafter(settings, runs_here=True)
-        children = {r: stack.enter_context(_child(ranks[r], shares[r])) for r in range(1, stages)}
+        children = [_Child(ranks[r], shares[r]) for r in range(1, stages)]
+        for child in children:
+            stack.enter_context(child.running())
 
         def watch(channel: Channel) -> None:
-            for number, child in children.items():
-                threading.Thread(target=_watch, args=(child, number, channel), daemon=True).start()
+            for child in children:
+                threading.Thread(target=child.watch, args=(channel,), daemon=True).start()
 
         shares[0].take()
-        with rank.lead(ranks[0], shares[0], watch) as generator:
-            yield generator
+        with rank.lead_with(build, ranks[0], shares[0], watch) as engine:
+            try:
+                yield engine
+            finally:
+                for child in children:
+                    child.is_wanted = False
 
 
-@contextmanager
-def _child(settings: Settings, share: devices.Share) -> Iterator[subprocess.Popen[bytes]]:
-    # In a session of its own, Ctrl-C reaches it only as rank 0's word that the run is over.
-    child = subprocess.Popen(
-        [sys.executable, "-P", "-m", "p2p.pipeline.child"],
-        stdin=subprocess.PIPE,
-        stdout=sys.stderr.fileno(),
-        start_new_session=True,
-    )
-    try:
-        assert child.stdin is not None
-        with child.stdin:
-            values = settings.model_dump(mode="json")
-            child.stdin.write(msgspec.json.encode(Assignment(values, share, os.getpid())))
-        yield child
-        child.wait(_EXIT_WAIT_S)
-    except subprocess.TimeoutExpired:
-        pass
-    finally:
-        if child.poll() is None:
-            os.killpg(child.pid, signal.SIGKILL)
-            child.wait()
+class _Child:
+    """The process of a rank above 0. Once the ring has run, it is started again if it ends."""
 
+    def __init__(self, settings: Settings, share: devices.Share) -> None:
+        self.is_wanted = True
+        self._rank = settings.rank
+        self._may_restart = settings.rejoin_timeout > 0
+        self._assignment = Assignment(settings.model_dump(mode="json"), share, os.getpid())
+        self._variables = dict(os.environ)  # before rank 0 sets its own
+        self._start()
 
-def _watch(child: subprocess.Popen[bytes], number: int, channel: Channel) -> None:
-    code = child.wait()
-    if code == -signal.SIGKILL:
-        channel.fail(
-            f"rank {number} was killed. If the machine ran out of memory, lower --max-model-len "
-            "or --max-num-seqs."
+    def _start(self) -> None:
+        # In a session of its own, Ctrl-C reaches it only as rank 0's word that the run is over.
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "p2p.pipeline.child"],
+            env=self._variables,
+            stdin=subprocess.PIPE,
+            stdout=sys.stderr.fileno(),
+            start_new_session=True,
         )
-    elif code != 0:
-        channel.fail(f"rank {number} ended with exit code {code}.")
+        assert self._process.stdin is not None
+        with self._process.stdin:
+            self._process.stdin.write(msgspec.json.encode(self._assignment))
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        try:
+            yield
+            with suppress(subprocess.TimeoutExpired):
+                self._process.wait(_EXIT_WAIT_S)
+        finally:
+            self.is_wanted = False
+            if self._process.poll() is None:
+                os.killpg(self._process.pid, signal.SIGKILL)
+                self._process.wait()
+
+    def watch(self, channel: Channel) -> None:
+        """The kernel ends a child with the thread that started it, so this one stays."""
+        restarts: list[float] = []
+        while (code := self._process.wait()) != 0 and self.is_wanted:
+            reason = f"rank {self._rank} ended with exit code {code}."
+            if code == -signal.SIGKILL:
+                reason = (
+                    f"rank {self._rank} was killed. If the machine ran out of memory, lower "
+                    "--max-model-len or --max-num-seqs."
+                )
+            restarts = [at for at in restarts if time.monotonic() - at < _WITHIN_S]
+            if not (channel.has_run and self._may_restart and len(restarts) < _MOST_RESTARTS):
+                channel.fail(P2PError(reason))
+                return
+            if channel.is_linked:
+                channel.lose(Abort(reason, "left", self._rank))
+            log.info("starting rank %d again", self._rank)
+            restarts.append(time.monotonic())
+            self._start()

@@ -1,32 +1,59 @@
 """What a rank does, in order. vLLM is imported only once the stages agree."""
 
 import logging
+import os
+import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from importlib.metadata import version
-from typing import TYPE_CHECKING, Any
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol, TypeVar
 
 from p2p.engine import environment
 from p2p.engine.failures import explained
 from p2p.errors import P2PError
-from p2p.link.channel import Channel
+from p2p.link.channel import Channel, StageLost
+from p2p.pipeline import convening, drain
 from p2p.pipeline.devices import Share
 from p2p.pipeline.drafter import Drafter, find_drafter, lend_embeddings
 from p2p.pipeline.process import Reaper
-from p2p.ring import handshake, options, speculation
-from p2p.ring.messages import Hello, Plan, Setup
+from p2p.pipeline.watchdog import Watchdog
+from p2p.ring import options, speculation
+from p2p.ring.messages import Setup
 from p2p.ring.pacing import Pacer, max_depth
+from p2p.ring.recovery import Recall, StartOver
 from p2p.settings import Settings
 from p2p.shards.config import parse_config
 from p2p.shards.locate import StageSource, StageWeights, locate
 
 if TYPE_CHECKING:
+    from p2p.engine.executor import RingExecutor
     from p2p.engine.generator import Generator
+    from p2p.engine.stage import Stage
 
 log = logging.getLogger(__name__)
 
 # What stages that share a GPU take of it between them, unless the user says.
 _SHARED_GPU_UTILIZATION = 0.85
+_STARTED_WITH = dict(os.environ)
+
+
+@dataclass(frozen=True)
+class Leader:
+    """What rank 0 builds its engine from."""
+
+    config: Any  # vLLM's
+    split: tuple[int, ...]
+    channel: Channel
+    watchdog: Watchdog
+    load_ring: Callable[[], "RingExecutor | None"]  # None with one stage
+
+
+class Engine(Protocol):
+    def close(self) -> None: ...
+
+
+E = TypeVar("E", bound=Engine)
 
 
 def find_source(settings: Settings, rank: int) -> StageSource:
@@ -42,78 +69,129 @@ def find_source(settings: Settings, rank: int) -> StageSource:
     return source
 
 
+def generator(leader: Leader) -> "Generator":
+    from p2p.engine.generator import Generator
+
+    return Generator(leader.config, leader.load_ring(), leader.watchdog.progress)
+
+
+def lead(settings: Settings, share: Share) -> AbstractContextManager["Generator"]:
+    return lead_with(generator, settings, share)
+
+
 @contextmanager
-def lead(
-    settings: Settings, share: Share, on_open: Callable[[Channel], None] = lambda _: None
-) -> Iterator["Generator"]:
+def lead_with(
+    build: Callable[[Leader], E],
+    settings: Settings,
+    share: Share,
+    on_open: Callable[[Channel], None] = lambda _: None,
+) -> Iterator[E]:
     """Be rank 0. Leaving the context ends the run on every stage."""
     source = find_source(settings, 0)
     drafter = find_drafter(settings, _is_last(settings))
-    with _open_channel(settings) as channel:
+    with _open_channel(settings) as channel, Watchdog(channel, settings) as watchdog:
         on_open(channel)
-        channel.join()
-        hellos = {0: _hello(settings, source, drafter, share)}
-        channel.tell_neighbours(hellos[0])
-        while len(hellos) < settings.world_size:
-            received = channel.receive(Hello)
-            hellos[received.sender] = received.message
-        in_order = [hellos[rank] for rank in sorted(hellos)]
-        split = handshake.agree(in_order, settings.layers)
-        channel.tell_neighbours(Plan(split))
-        weights = _prepare(settings, source, split)
-        guessing = drafter.prepare(_is_last(settings))
+        hello = convening.hello(settings, source, drafter, share)
+        convener = convening.Convener(channel, hello, settings.layers)
+        convener.convene()
+        split = convener.split
+        weights, guessing = _prepare(settings, source, drafter, split)
 
         with explained(0, "starting"):
             from p2p.engine.config import build_config, model_wide
-            from p2p.engine.generator import Generator
 
             own = _on_share(_speculating(settings.engine_options, guessing), share)
             config = build_config(weights, len(split), own)
-            if len(split) == 1:
-                generator = Generator.alone(config)
-            else:
-                channel.tell_neighbours(
-                    Setup(model_wide(config, own), config.num_speculative_tokens)
-                )
-                pacer = Pacer(len(split), settings.steps_in_flight)
-                shared = [hello.shares_device for hello in in_order]
-                generator = Generator.on_ring(config, channel, pacer, shared)
-                assert generator.ring is not None
-                generator.ring.stage.worker.transport.int8 = settings.activations == "int8"
+            convener.set_up(Setup(model_wide(config, own), config.num_speculative_tokens))
+            load_ring = partial(_load_ring, settings, config, channel, convener, watchdog)
+            engine = build(Leader(config, split, channel, watchdog, load_ring))
+        channel.announce_ready()
         log.info("ready")
-        yield generator
-    generator.close()
+        yield engine
+    engine.close()
+
+
+def _load_ring(
+    settings: Settings,
+    config: Any,
+    channel: Channel,
+    convener: convening.Convener,
+    watchdog: Watchdog,
+) -> "RingExecutor | None":
+    from p2p.engine.executor import RingExecutor
+
+    if channel.stages == 1:
+        return None
+    pacer = Pacer(channel.stages, settings.steps_in_flight)
+    shared = convener.shared_devices
+    ring = RingExecutor(config, channel, pacer, shared, convener.convene, watchdog.progress)
+    watchdog.describe = ring.stage.describe
+    ring.stage.worker.transport.int8 = settings.activations == "int8"
+    return ring
 
 
 def follow(settings: Settings, share: Share) -> None:
     """Be a rank above 0, until rank 0 ends the run."""
     source = find_source(settings, settings.rank)
     drafter = find_drafter(settings, _is_last(settings))
-    with _open_channel(settings) as channel:
-        channel.join()
-        channel.send(0, _hello(settings, source, drafter, share))
-        channel.receive(Hello)
-        split = channel.receive(Plan).message.split
-        if settings.layers not in (None, split):
-            log.warning("using rank 0's cut %s, not this rank's %s", split, settings.layers)
-        weights = _prepare(settings, source, split)
-        guessing = drafter.prepare(_is_last(settings))
+    hello = convening.hello(settings, source, drafter, share)
+    recall, stage = Recall(), None
+    with _open_channel(settings) as channel, Watchdog(channel, settings) as watchdog:
+        try:
+            while True:
+                with suppress(StageLost):
+                    recall.rewind()
+                    plan = convening.attend(channel, hello)
+                    prepare = partial(_prepare, settings, source, drafter, plan.split)
+                    prepared = recall.once(plan, prepare)
+                    with explained(settings.rank, "starting"):
+                        import p2p.engine.config  # noqa: F401  while rank 0 imports it too
 
-        with explained(settings.rank, "starting"):
-            from p2p.engine.config import build_config, needs_embeddings
-            from p2p.engine.stage import Stage
+                    waiting_for = "rank 0 to fetch its weights"
+                    setup = channel.receive(Setup, waiting_for=waiting_for).message
+                    parts = settings, share, channel, watchdog, plan.split, setup, *prepared
+                    stage = recall.once(setup, partial(_make_stage, *parts))
+                    return stage.follow()
+        except StartOver as cause:
+            log.warning("loading again, because %s", cause)
+            channel.leave(f"rank {settings.rank} is loading again, for the new rank 0.")
+    if stage is not None:
+        stage.close()
+    _start_over(channel.typed_peer)
 
-            setup = channel.receive(Setup, waiting_for="rank 0 to fetch its weights").message
-            adopted, notes = options.adopt(settings.engine_options, setup.options)
-            for note in notes:
-                log.warning("%s", note)
-            if guessing and not setup.draft_tokens:
-                log.warning("not speculating, since rank 0 does not")
-            adopted = _speculating(adopted, speculation.adopt(guessing, setup.draft_tokens))
-            config = build_config(weights, len(split), _on_share(adopted, share))
-            if _is_last(settings) and needs_embeddings(config):
-                lend_embeddings(settings, weights, split)
-        Stage(config, channel, share.stages_on_gpu > 1).follow()
+
+def _make_stage(
+    settings: Settings,
+    share: Share,
+    channel: Channel,
+    watchdog: Watchdog,
+    split: tuple[int, ...],
+    setup: Setup,
+    weights: StageWeights,
+    guessing: speculation.Speculation | None,
+) -> "Stage":
+    with explained(settings.rank, "starting"):
+        from p2p.engine.config import build_config, needs_embeddings
+        from p2p.engine.stage import Stage
+
+        adopted, notes = options.adopt(settings.engine_options, setup.options)
+        for note in notes:
+            log.warning("%s", note)
+        if guessing and not setup.draft_tokens:
+            log.warning("not speculating, since rank 0 does not")
+        adopted = _speculating(adopted, speculation.adopt(guessing, setup.draft_tokens))
+        config = build_config(weights, len(split), _on_share(adopted, share))
+        if _is_last(settings) and needs_embeddings(config):
+            lend_embeddings(settings, weights, split)
+        stage = Stage(config, channel, share.stages_on_gpu > 1, watchdog.progress)
+    watchdog.describe = stage.describe
+    return stage
+
+
+def _start_over(typed_peer: str | None) -> NoReturn:
+    """vLLM cannot be set up twice in one process, so run the same command in its place."""
+    variables = _STARTED_WITH | ({"IROH_PEER_ID": typed_peer} if typed_peer else {})
+    os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], variables)
 
 
 @contextmanager
@@ -122,35 +200,25 @@ def _open_channel(settings: Settings) -> Iterator[Channel]:
     with Channel(settings.link_options, reaper.arm) as channel:
         try:
             yield channel
+        except KeyboardInterrupt as interrupt:
+            if drain.is_requeue(*interrupt.args):
+                channel.leave(f"rank {settings.rank}'s SLURM job ended, or was requeued.")
+            raise
         finally:
             reaper.stand_down()
 
 
-def _hello(settings: Settings, source: StageSource, drafter: Drafter, share: Share) -> Hello:
-    return Hello(
-        vllm_version=version("vllm").partition("+")[0],
-        kind=source.kind,
-        index=source.index,
-        count=source.count,
-        num_layers=source.num_layers,
-        split=source.split,
-        revision=source.revision,
-        checkpoint_dtype=source.checkpoint_dtype,
-        fingerprint=source.fingerprint,
-        layers_fingerprint=source.layers_fingerprint,
-        config=handshake.comparable_config(source.config, source.kind == "renumbered"),
-        options=options.matched(settings.engine_options) | drafter.to_match,
-        shares_device=share.stages_on_gpu > 1,
-    )
-
-
-def _prepare(settings: Settings, source: StageSource, split: tuple[int, ...]) -> StageWeights:
+def _prepare(
+    settings: Settings, source: StageSource, drafter: Drafter, split: tuple[int, ...]
+) -> tuple[StageWeights, speculation.Speculation | None]:
+    if settings.layers not in (None, split):
+        log.warning("using rank 0's cut %s, not this rank's %s", split, settings.layers)
     first = sum(split[: settings.rank])
     last = first + split[settings.rank] - 1
     log.info("loading layers %d to %d of %d from %s", first, last, sum(split), settings.model)
     weights = source.prepare(split)
     environment.prepare(settings.rank, split, settings.log_level)
-    return weights
+    return weights, drafter.prepare(_is_last(settings))
 
 
 def _is_last(settings: Settings) -> bool:

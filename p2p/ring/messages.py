@@ -10,10 +10,11 @@ import msgspec
 
 from p2p.errors import P2PError
 from p2p.ring.speculation import MAX_DRAFT_TOKENS
-from p2p.ring.stamps import StageTime
+from p2p.ring.stamps import Bytes, StageTime
 from p2p.ring.wire import Count, Seconds, Wire
 
-PROTOCOL_VERSION = 2
+PROTOCOL_VERSION = 3
+MAX_NAME_CHARS = 100
 
 Scalar = bool | int | float | str | None
 BlockIds = tuple[list[Count], ...]  # a list for each KV cache group
@@ -37,6 +38,9 @@ Method = Literal[
     "reset_mm_cache",
     "reset_encoder_cache",
 ]
+
+# Rank 0 answers these alone: vLLM reads only the first answer, and requests hold no media.
+ANSWERED_BY_RANK_0 = ("get_supported_tasks", "reset_mm_cache", "reset_encoder_cache")
 
 
 class ProtocolError(P2PError):
@@ -162,12 +166,32 @@ class Finish(Wire, tag=8):
 
 
 class Abort(Wire, tag=9):
-    """The run failed. The reason names the stage at fault, and is passed on unchanged."""
+    """The ring is broken. The reason names the stage at fault, and is passed on unchanged."""
 
     reason: str
+    # Who then waits for the ring to form again: all, those that have seen it run, or no one.
+    kind: Literal["left", "failed", "final"] = "failed"
+    culprit: Count | None = None
 
 
-Message = Hello | Plan | Setup | Call | Reply | Step | Result | Finish | Abort
+class Ready(Wire, tag=10):
+    """Every stage has started, and steps may follow."""
+
+
+class Report(Wire, tag=11):
+    """How a stage and its link to the next are doing. Only ever shown."""
+
+    host: Annotated[str, msgspec.Meta(max_length=MAX_NAME_CHARS)]
+    device: Annotated[str, msgspec.Meta(max_length=MAX_NAME_CHARS)]
+    requests: Count
+    peak_bytes: Bytes
+    peak_device_bytes: Bytes
+    direct: bool = True
+    rtt_s: Seconds = 0.0
+    bytes_per_s: Bytes = 0
+
+
+Message = Hello | Plan | Setup | Call | Reply | Step | Result | Finish | Abort | Ready | Report
 
 _VERSION = PROTOCOL_VERSION.to_bytes(2, "big")
 _encoder = msgspec.msgpack.Encoder()
@@ -203,9 +227,9 @@ def _may_send(message: Message, sender: int, receiver: int, stages: int) -> bool
             return sender == receiver - 1
         case Result():
             return sender == stages - 1 and receiver == 0
-        case Plan() | Setup() | Call():
+        case Plan() | Setup() | Call() | Ready():
             return sender == 0
-        case Reply():
+        case Reply() | Report():
             return receiver == 0
         case Hello():
             return 0 in (sender, receiver)

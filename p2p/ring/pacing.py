@@ -80,6 +80,13 @@ class Pacer:
             self._links.latency_s = latency_s
             self._fit()
 
+    def forget_links(self, latency_s: float) -> None:
+        """A stage that joins has another clock, and may be at another distance."""
+        self._links = Links(self.stages)
+        self._links.latency_s = latency_s
+        self._fitted_at = 0.0
+        self._fit()
+
     def observe(self, trip: Trip, host_s: float = 0.0) -> None:
         """Take in a step, and the time that rank 0 spent on it outside its stage."""
         self._steps += 1

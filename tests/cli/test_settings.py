@@ -3,7 +3,7 @@ import os
 
 import pytest
 
-from p2p.cli import generate
+from p2p.cli import generate, serve
 from p2p.cli.flags import settings_from
 from p2p.cli.main import with_dashes
 from p2p.errors import P2PError
@@ -32,9 +32,11 @@ def test_a_flag_beats_the_environment_beats_dotenv_beats_the_config_file(tmp_pat
 
 
 def test_every_setting_has_a_flag():
-    parser = argparse.ArgumentParser()
-    generate.add_arguments(parser)
-    assert Settings.model_fields.keys() - vars(parser.parse_args([])).keys() == {"engine_args"}
+    unflagged = set(Settings.model_fields)
+    for command in (generate, serve):
+        command.add_arguments(parser := argparse.ArgumentParser())
+        unflagged -= vars(parser.parse_args([])).keys()
+    assert unflagged == {"engine_args", "relay_proxy"}  # the second may hold a password
 
 
 def test_every_variable_reaches_the_links():

@@ -15,6 +15,7 @@ from vllm.compilation.counter import compilation_counter
 from p2p.batch.prompts import Request
 from p2p.engine import environment
 from p2p.engine.config import build_config, model_wide
+from p2p.engine.executor import RingExecutor
 from p2p.engine.generator import Generator
 from p2p.engine.stage import Stage
 from p2p.engine.worker import StageWorker
@@ -27,6 +28,7 @@ from p2p.shards.locate import locate
 class QueueChannel:
     def __init__(self, rank, inboxes):
         self.rank, self.stages = rank, len(inboxes)
+        self.has_run = False
         self._inboxes = inboxes
         self.sent = []  # each message's kind, and the thread that sent it
 
@@ -50,7 +52,9 @@ class QueueChannel:
         pass
 
     def fail(self, reason):
-        self._inboxes[self.rank].put((self.rank, b"".join(messages.encode(messages.Abort(reason)))))
+        self._inboxes[self.rank].put(
+            (self.rank, b"".join(messages.encode(messages.Abort(f"{reason}"))))
+        )
 
 
 def run(ring, rank, inboxes, ledger):
@@ -71,7 +75,8 @@ def run(ring, rank, inboxes, ledger):
         config = _config(weights, stages, ring.options | own)
         for other in range(1, stages):
             channel.send(other, messages.Setup(model_wide(config, ring.options | own)))
-        generator = Generator.on_ring(config, channel, Pacer(stages), [ring.one_gpu] * stages)
+        executor = RingExecutor(config, channel, Pacer(stages), [ring.one_gpu] * stages)
+        generator = Generator(config, executor)
         requests = [Request(i, prompt, None, {}, "a test") for i, prompt in enumerate(ring.prompts)]
         sampling = {"temperature": 0, "max_tokens": ring.max_tokens}
         answers = sorted(generator.generate(requests, sampling), key=lambda a: a.position)

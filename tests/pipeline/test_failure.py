@@ -1,4 +1,4 @@
-"""When a stage fails, every rank says which and exits non-zero, and nothing is left running."""
+"""When a run fails for good, every rank says why and exits non-zero, and leaves no process."""
 
 import os
 import shutil
@@ -11,7 +11,6 @@ from safetensors.numpy import load_file, save_file
 
 from tests.support.ranks import EXACT
 
-# What the README promises. The links give a silent stage 10 s.
 NOTICED_WITHIN_S = 15
 QUICK = {"id": "quick", "prompt": "the rain", "max_tokens": 2}
 ENDLESS = [QUICK, *({"prompt": f"{n}", "max_tokens": 500, "ignore_eos": True} for n in range(400))]
@@ -33,12 +32,13 @@ def assert_all_end(processes):
 
 
 @pytest.mark.parametrize(
-    "victim", [pytest.param(0, marks=pytest.mark.slow), 1, pytest.param(2, marks=pytest.mark.slow)]
+    ("victim", "patience_s"),
+    [(1, 0), *(pytest.param(*case, marks=pytest.mark.slow) for case in ((0, 1), (2, 1)))],
 )
-def test_a_rank_killed_mid_run_is_named_by_the_others_and_finished_rows_are_kept(
-    ranks, model, victim
+def test_a_rank_that_is_killed_and_does_not_return_is_named_and_finished_rows_are_kept(
+    ranks, model, victim, patience_s
 ):
-    source = ["--model", model("llama")]
+    source = ["--model", model("llama"), "--rejoin-timeout", patience_s, "--silence-timeout", 3]
     ring = ranks.ring([*source, *EXACT, *SLOWLY, *ranks.files(ENDLESS)], source, source)
     ring[0].wait_until(ranks.results)
     ring.pop(victim).process.kill()
@@ -48,7 +48,7 @@ def test_a_rank_killed_mid_run_is_named_by_the_others_and_finished_rows_are_kept
 
 
 def test_a_rank_that_dies_while_the_other_is_still_loading_is_named(ranks, model):
-    first, second = ranks.ring(*[["--model", model("llama")]] * 2)
+    first, second = ranks.ring(*[["--model", model("llama"), "--rejoin-timeout", 0]] * 2, cold=True)
     first.wait_for("loading layers")
     second.process.terminate()
     assert "rank 1 was interrupted" in first.fails(NOTICED_WITHIN_S)
@@ -63,10 +63,13 @@ def test_ctrl_c_ends_every_stage_and_keeps_finished_rows(ranks, model):
     children = psutil.Process(run.process.pid).children(recursive=True)
     assert children
     os.killpg(run.process.pid, signal.SIGINT)
-    assert run.process.wait(NOTICED_WITHIN_S) == 128 + signal.SIGINT
+    assert run.process.wait(30 + NOTICED_WITHIN_S) == 128 + signal.SIGINT
     assert not any(map(is_running, children))
     assert "Traceback" not in run.log
-    assert ranks.results()[0]["id"] == "quick"
+    first, *others = ranks.results()
+    assert first["id"] == "quick"
+    assert 3 <= len(others) < 400  # those that were running were finished, and no more begun
+    assert {row["completion_tokens"] for row in others} == {500}
 
 
 @pytest.mark.parametrize("under_uv", [False, True])

@@ -1,0 +1,138 @@
+"""vLLM's start-up calls to the stages, kept so that a stage that joins later can be given them."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from p2p.engine import values
+from p2p.errors import P2PError
+from p2p.link.channel import Channel, RingBroken, StageLost
+from p2p.ring.messages import Abort, Call, Method, Reply
+
+# The answers to these decide whether a newcomer is sent the calls that follow.
+_MEASURING = ("determine_available_memory", "compile_or_warm_up_model")
+_DESCRIBING = ("load", "get_kv_cache_layer_configs", "extensible_kv_cache_unsupported_reason")
+
+
+class _Made(NamedTuple):
+    call: Call
+    answers: dict[int, Any]
+
+
+def kv_bytes(config: Any) -> int:
+    """Every tensor of a KV cache gives the size of the allocation that they all share."""
+    return max((tensor.size for tensor in config.kv_cache_tensors), default=0)
+
+
+class Calls:
+    def __init__(self, channel: Channel, take_turns: bool, convene: Callable[[], None]) -> None:
+        """`convene` waits until the stages have met again and agree."""
+        self._channel, self._convene = channel, convene
+        followers = range(1, channel.stages)
+        # Stages that share a GPU go one by one, or each would measure the other's memory.
+        self._take_turns = take_turns
+        self._turns = [[rank] for rank in followers] if take_turns else [list(followers)]
+        self._made: list[_Made] = []
+        self.kv_block_bytes = [0] * channel.stages
+        self._kv_blocks = self._kv_blocks_at_first = 0
+
+    def ask(self, method: Method, args: tuple[Any, ...], own: Callable[[], Any]) -> list[Any]:
+        """Every stage's answer. `own` gives rank 0's."""
+        call = Call(method, values.pack(args))
+        is_sent = not self._take_turns
+        if is_sent:
+            self._send([call], self._turns[0])
+        answers = {0: own()}
+        while len(answers) < self._channel.stages:
+            try:
+                for ranks in self._turns:
+                    if not is_sent:
+                        self._send([call], ranks)
+                    answers |= self._gather([call], ranks)[0]
+            except StageLost:
+                answers, is_sent = {0: answers[0]}, False
+                self.repeat()
+        self._made.append(_Made(call, answers))
+        if method == "initialize_from_config":
+            self._kv_blocks = self._kv_blocks_at_first = args[0][0].num_blocks
+            self.kv_block_bytes = [kv_bytes(config) // config.num_blocks for config in args[0]]
+        elif method == "extend_kv_cache":
+            self._kv_blocks = args[0]
+        return [answers[rank] for rank in range(self._channel.stages)]
+
+    def repeat(self) -> None:
+        """After a loss: return when every stage is back, and has answered every call so far."""
+        channel = self._channel
+        while True:
+            try:
+                self._convene()
+                for ranks in self._turns:
+                    self._repeat_to(ranks)
+                return
+            except StageLost:
+                continue
+            except RingBroken:
+                raise
+            except P2PError as error:
+                # A newcomer that does not fit stops. The stages that have run wait for another.
+                channel.lose(Abort(str(error)))
+                if not channel.has_run:
+                    raise
+
+    def _repeat_to(self, ranks: Sequence[int]) -> None:
+        for batch in self._batches():
+            calls = [made.call for made in batch]
+            self._send(calls, ranks)
+            for made, answers in zip(batch, self._gather(calls, ranks), strict=True):
+                for rank, answer in answers.items():
+                    self._check(made, rank, answer)
+
+    def _batches(self) -> Iterator[list[_Made]]:
+        """Calls that can be sent without waiting for answers, which saves round trips."""
+        batch: list[_Made] = []
+        for made in self._made:
+            batch.append(made)
+            if made.call.method in _MEASURING or made is self._made[-1]:
+                yield batch
+                batch = []
+
+    def _check(self, made: _Made, rank: int, answer: Any) -> None:
+        method, before = made.call.method, made.answers[rank]
+        if method in _DESCRIBING and answer != before:
+            raise P2PError(
+                f"the new rank {rank} needs another kind of KV cache than the one it replaces. "
+                "Start it with the same options, on the same kind of device."
+            )
+        if method == "determine_available_memory" and answer < before:
+            if not self._kv_blocks:  # the cache is still being planned, from the earlier answer
+                raise P2PError(f"the new rank {rank} has less memory. Start all stages again.")
+            if block_bytes := self.kv_block_bytes[rank]:
+                self._check_room(rank, answer // block_bytes, self._kv_blocks_at_first)
+        if method == "compile_or_warm_up_model" and answer.num_kv_blocks is not None:
+            self._check_room(rank, answer.num_kv_blocks, min(self._kv_blocks, before.num_kv_blocks))
+
+    def _check_room(self, rank: int, blocks: int, needed: int) -> None:
+        if blocks < needed:
+            raise P2PError(
+                f"the new rank {rank} has room for {blocks} KV blocks, and the running ring uses "
+                f"{needed}. Give it more memory (--gpu-memory-utilization), or start all stages "
+                "again."
+            )
+
+    def _send(self, calls: Sequence[Call], ranks: Sequence[int]) -> None:
+        for rank in ranks:
+            for call in calls:
+                self._channel.send(rank, call)
+
+    def _gather(self, calls: Sequence[Call], ranks: Sequence[int]) -> list[dict[int, Any]]:
+        """For each call, the answers by rank."""
+        answers: list[dict[int, Any]] = [{} for _ in calls]
+        while late := [rank for rank in ranks if rank not in answers[-1]]:
+            method = calls[sum(late[0] in each for each in answers)].method
+            task = "fetch and load weights" if method == "load" else f"finish {method}"
+            names = " and ".join(f"rank {rank}" for rank in late)
+            received = self._channel.receive(Reply, waiting_for=f"{names} to {task}")
+            if received.sender not in late:
+                raise P2PError(f"rank {received.sender} answered a call that was not made.")
+            unanswered = next(each for each in answers if received.sender not in each)
+            unanswered[received.sender] = values.unpack(received.message.value)
+        return answers

@@ -1,0 +1,71 @@
+"""The server's socket. It opens before anything loads, so that a busy port shows at once."""
+
+import ipaddress
+import json
+import select
+import socket
+import threading
+from contextlib import suppress
+from typing import Self
+
+from p2p.errors import P2PError
+from p2p.serve.gate import RETRY_AFTER_S
+
+_BACKLOG = 2048
+_LOOK_S = 0.05
+_CLIENT_S = 0.2
+
+
+class Listener:
+    """Answers every request with 503, until it is handed over."""
+
+    def __init__(self, host: str, port: int) -> None:
+        try:
+            family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+            self.socket = socket.create_server(address[:2], family=family, backlog=_BACKLOG)
+        except (OSError, UnicodeError) as error:
+            cause = (getattr(error, "strerror", None) or str(error)).partition(" (while")[0]
+            raise P2PError(
+                f"cannot listen on {host}, port {port}: {cause}. Give another --host or --port."
+            ) from None
+        self._address, self.port = self.socket.getsockname()[:2]
+        self._handed_over = threading.Event()
+        self._thread = threading.Thread(target=self._turn_away, daemon=True)
+        self._thread.start()
+
+    @property
+    def is_local(self) -> bool:
+        return ipaddress.ip_address(self._address).is_loopback
+
+    @property
+    def place(self) -> str:
+        host = f"[{self._address}]" if ":" in self._address else self._address
+        return f"{host}:{self.port}"
+
+    def hand_over(self) -> None:
+        """Leave the socket to the process that inherited it."""
+        self._handed_over.set()
+        self._thread.join()
+        self.socket.close()
+
+    def _turn_away(self) -> None:
+        error = {"message": "the server is starting.", "type": "ServiceUnavailable", "code": 503}
+        body = json.dumps({"status": "starting", "error": error})
+        response = (
+            f"HTTP/1.1 503 Service Unavailable\r\nRetry-After: {RETRY_AFTER_S}\r\n"
+            f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n"
+            f"Connection: close\r\n\r\n{body}"
+        ).encode()
+        while not self._handed_over.is_set():
+            if select.select([self.socket], [], [], _LOOK_S)[0]:
+                with suppress(OSError), self.socket.accept()[0] as client:
+                    client.settimeout(_CLIENT_S)
+                    client.recv(1 << 16)
+                    client.sendall(response)
+                    client.recv(1 << 20)  # closing on an unread body would reset the connection
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.hand_over()

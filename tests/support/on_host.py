@@ -1,0 +1,45 @@
+"""`p2p ...` on an emulated host, with the faults that a test cannot cause from outside.
+
+HOST_NAMESPACE is the host, and CLOCK_OFFSET_S sets its clocks off. While the file FREEZE exists,
+the next step never ends; if that file says `hard`, it keeps Python's lock too.
+"""
+
+import ctypes
+import os
+import time
+from pathlib import Path
+
+from p2p.bench.network import enter
+from p2p.cli.main import program
+from p2p.engine import environment
+
+
+def shift_clocks(offset_s):
+    for name in ("time", "perf_counter", "monotonic"):
+        setattr(time, name, lambda real=getattr(time, name): real() + offset_s)  # noqa: B008
+
+
+def freeze_on(flag):
+    prepare = environment.prepare
+
+    def prepare_and_patch(*arguments):
+        prepare(*arguments)
+        from p2p.engine.worker import StageWorker
+
+        start = StageWorker.start
+
+        def start_or_freeze(*step):
+            if flag.exists():
+                (ctypes.PyDLL if flag.read_text() == "hard" else ctypes.CDLL)(None).sleep(3600)
+            return start(*step)
+
+        StageWorker.start = start_or_freeze
+
+    environment.prepare = prepare_and_patch
+
+
+if __name__ == "__main__":
+    shift_clocks(float(os.environ["CLOCK_OFFSET_S"]))
+    freeze_on(Path(os.environ["FREEZE"]))
+    with enter(os.environ["HOST_NAMESPACE"]):
+        program()
