@@ -13,6 +13,7 @@ from typing import Any
 import msgspec
 from vllm import envs
 from vllm.config import VllmConfig
+from vllm.distributed import get_tp_group
 from vllm.logger import configure_logging
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.executor.multiproc_executor import set_multiprocessing_worker_envs
@@ -59,6 +60,14 @@ class FirstWorker(StageWorker):
             raise self._give_up(error) from None
         # Workers hold like parts of the same layers, so only their free memory can differ.
         return min(answers) if method == "determine_available_memory" else answers[0]
+
+    def load(self) -> dict[str, int | None] | None:
+        sizes = super().load()
+        # Every worker has mapped the group's shared memory. Its name would outlive a killed stage.
+        shared = get_tp_group().mq_broadcaster.buffer
+        shared.shared_memory.unlink()
+        shared.is_creator = False
+        return sizes
 
     def start(self, step: Step, scheduled: SchedulerOutput) -> Callable[[], Step | Result | None]:
         # Activations reach the others from device to device.

@@ -94,6 +94,8 @@ SEAMS = [
         "CudaCommunicator.broadcast",
         "pynccl_comm",
     ),
+    ("distributed/parallel_state.py", "GroupCoordinator.__init__", "mq_broadcaster"),
+    ("distributed/device_communicators/shm_broadcast.py", "ShmRingBuffer.__del__", "is_creator"),
     ("distributed/parallel_state.py", "get_pp_group", "_PP"),
     ("platforms/interface.py", "Platform.update_block_size_for_backend", "_find_non_ssm_backends"),
     (
