@@ -6,17 +6,17 @@ import gc
 import logging
 import socket
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, closing, suppress
 
 import iroh
 
+from p2p.link.bridge import Bridge
 from p2p.link.options import LinkError, LinkOptions
 from p2p.link.peers import Peer, is_numeric
+from p2p.link.route import Route
 
 log = logging.getLogger(__name__)
 
-# The version is in the greeting instead, so that two versions can tell each other theirs.
-ALPN = b"p2p-vllm/link"
 ATTEMPT_S = 15
 RELAY_WAIT_S = 5
 CLOSE_S = 1
@@ -24,42 +24,59 @@ PORT_WAIT_S = 5  # an endpoint that has just closed keeps its port for up to 3 s
 
 
 class Endpoint:
-    def __init__(self, inner: iroh.Endpoint, relay_mode: str) -> None:
+    """Each stage may know the user's relay by another URL, and calls every stage through its own.
+
+    A relay answers on the connection that a packet came by, so the URLs need not agree.
+    """
+
+    def __init__(
+        self, inner: iroh.Endpoint, options: LinkOptions, route: Route | None, bridge: Bridge | None
+    ) -> None:
         self.inner = inner
-        self._relay_mode = relay_mode
+        self._relay_mode = options.relay_mode
+        self._alpn = _alpn(options)
+        self._route, self._bridge = route, bridge
 
     @classmethod
     async def bind(cls, options: LinkOptions, secret: bytes) -> "Endpoint":
+        route = Route.of(options)
         builder = iroh.EndpointBuilder()
-        try:
-            if options.relay_mode == "default":
-                builder.apply_n0()
-            else:
-                builder.apply_minimal()
-                builder.relay_mode(
-                    iroh.RelayMode.disabled()
-                    if options.relay_mode == "off"
-                    else iroh.RelayMode.custom_from_urls([options.relay_mode])
-                )
-            builder.secret_key(secret)
-            builder.alpns([ALPN])
-            if options.port:
-                for address in await _bind_addresses(options.port):
-                    builder.bind_addr(address)
-            return cls(await builder.bind(), options.relay_mode)
-        except iroh.IrohError as error:
-            raise LinkError(
-                f"cannot open an iroh endpoint: {error.message()}. Check IROH_PORT and IROH_RELAY."
-            ) from None
+        with ExitStack() as undo:
+            bridge = (
+                undo.enter_context(closing(Bridge(route))) if route and not route.is_plain else None
+            )
+            try:
+                if options.relay_mode == "default":
+                    builder.apply_n0()
+                else:
+                    builder.apply_minimal()
+                    builder.relay_mode(_own_relay(route, bridge))
+                builder.secret_key(secret)
+                builder.alpns([_alpn(options)])
+                if options.port:
+                    for address in await _bind_addresses(options.port):
+                        builder.bind_addr(address)
+                inner = await builder.bind()
+            except iroh.IrohError as error:
+                raise LinkError(
+                    f"cannot open an iroh endpoint: {error.message()}. "
+                    "Check IROH_PORT and IROH_RELAY."
+                ) from None
+            undo.pop_all()
+        return cls(inner, options, route, bridge)
 
     async def close(self) -> None:
         """Hang up on everyone, waiting CLOSE_S at most."""
-        with suppress(TimeoutError, iroh.IrohError):
-            await asyncio.wait_for(self.inner.close(), CLOSE_S)
+        try:
+            with suppress(TimeoutError, iroh.IrohError):
+                await asyncio.wait_for(self.inner.close(), CLOSE_S)
+        finally:
+            if self._bridge:
+                self._bridge.close()
 
     def describe(self) -> Peer:
         """This stage as others can reach it now. Addresses come and go."""
-        return Peer.from_iroh(self.inner.addr())
+        return self._in_public(Peer.from_iroh(self.inner.addr()))
 
     async def reach_relay(self) -> bool:
         """Wait a little for the relay, so that a ticket names it. False if it does not answer."""
@@ -77,8 +94,16 @@ class Endpoint:
             addresses += [address] if is_numeric(address) else await _look_up(address)
         if self._relay_mode == "off":
             return Peer(peer.id, tuple(addresses))
-        own_relay = None if self._relay_mode == "default" else self._relay_mode
-        return Peer(peer.id, tuple(addresses), peer.relay or own_relay)
+        if self._relay_mode == "default":
+            return Peer(peer.id, tuple(addresses), peer.relay)
+        own_relay = self._bridge.url if self._bridge else self._relay_mode
+        return Peer(peer.id, tuple(addresses), own_relay)
+
+    def _in_public(self, peer: Peer) -> Peer:
+        """The bridge's URL means nothing on another host."""
+        if self._route and peer.relay:
+            return Peer(peer.id, peer.addresses, self._route.public_url)
+        return peer
 
     async def dial(
         self, whom: Callable[[], Peer | None], on_trouble: Callable[[str], None]
@@ -118,16 +143,32 @@ class Endpoint:
         try:
             async with asyncio.timeout(ATTEMPT_S):
                 peer = await self.resolve(peer)
-                return await self.inner.connect(peer.to_iroh(), ALPN), peer
+                return await self.inner.connect(peer.to_iroh(), self._alpn), self._in_public(peer)
         except TimeoutError:
             on_trouble("no answer")
         except LinkError as error:
             on_trouble(str(error))
         except iroh.IrohError as error:
-            log.debug("calling %s failed: %s", peer, error.message())
+            log.debug("calling %s failed: %s", self._in_public(peer), error.message())
             unknown = "No addressing information" in error.message()
             on_trouble("discovery has not found this id" if unknown else "it did not take the call")
         return None
+
+
+def _alpn(options: LinkOptions) -> bytes:
+    # The version is in the greeting instead, so that two versions can tell each other theirs.
+    return f"p2p-vllm/{options.purpose}".encode()
+
+
+def _own_relay(route: Route | None, bridge: Bridge | None) -> iroh.RelayMode:
+    if route is None:
+        return iroh.RelayMode.disabled()
+    if bridge is None:
+        return iroh.RelayMode.custom_from_urls([route.url])
+    # With no QUIC port, since the bridge carries TCP alone.
+    relays = iroh.RelayMap.empty()
+    relays.insert(iroh.RelayConfig(url=bridge.url))
+    return iroh.RelayMode.custom(relays)
 
 
 def id_at(connection: iroh.Connection) -> str:

@@ -108,6 +108,7 @@ def _default_key(rank: int, next_id: str | None, held: ExitStack) -> bytes:
 
     for path in sorted(slots, key=lambda path: not note(path).exists()):
         if (secret := _claim(path, held)) is None:
+            log.info("a running stage holds the key in %s: taking another", path)
             continue
         if next_id:
             for old in path.parent.glob(f"{path.stem}.next-*"):
