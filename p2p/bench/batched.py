@@ -1,6 +1,7 @@
 """Transformers' batched `generate`, as a baseline. Importing this imports torch."""
 
 import time
+import timeit
 from typing import Any
 
 import torch
@@ -22,6 +23,9 @@ class Batched:
         self._model = transformers.AutoModelForCausalLM.from_pretrained(
             folder, dtype=dtype, trust_remote_code=trust_remote_code
         )
+        # Where the processor has no 16-bit products, torch emulates them several times slower.
+        if dtype == "auto" and _product_s(torch.float32) < _product_s(self._model.dtype):
+            self._model.float()
 
     def measure(self, workload: Workload) -> Run:
         tokenizer, texts = self._tokenizer, workload.texts()
@@ -55,6 +59,12 @@ class Batched:
         arrivals = [times[: len(answer)] for answer in answers]
         run = timed(arrivals, started, ended, int(batch["attention_mask"].sum()), cpu_s)
         return replace(run, answers=digest(answers))
+
+
+def _product_s(dtype: torch.dtype) -> float:
+    """The best time of a small model's layer on a batch."""
+    x, weight = torch.ones(64, 576, dtype=dtype), torch.ones(3072, 576, dtype=dtype)
+    return min(timeit.repeat(lambda: torch.nn.functional.linear(x, weight), number=1, repeat=10))
 
 
 def _until(row: list[int], ends: int | list[int] | None) -> list[int]:
