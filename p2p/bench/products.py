@@ -7,6 +7,7 @@ import time
 import torch
 
 from p2p.engine.cpu.linear import choose_packing
+from p2p.engine.cpu.native.simd import IS_AVX2
 
 _SIDE = 1024
 # Together they are larger than a cache, as a model's weights are.
@@ -32,6 +33,7 @@ def main() -> None:
     rates = {
         "bytes_per_s": weight.nbytes / seconds_each(1),
         "flops": 2 * weight.numel() * _MANY_ROWS / seconds_each(_MANY_ROWS),
+        "is_avx2": IS_AVX2,
     }
     print(json.dumps(rates))
 

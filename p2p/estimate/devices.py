@@ -29,6 +29,8 @@ class Overheads:
 
 GPU_OVERHEADS = Overheads(1e-3, 0, 30e-6, 3e-6, 10e-6, 3e-6, 10e-6)
 CPU_OVERHEADS = Overheads(3e-3, 1e-3, 30e-6, 60e-6, 100e-6, 80e-6)
+# Attention's rate over the matrix product's. On AVX2 both multiply in float32, so they are nearer.
+CPU_ATTENTION_SHARE, AVX2_ATTENTION_SHARE = 0.25, 0.6
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import sys
 import psutil
 
 from p2p.errors import P2PError
-from p2p.estimate.devices import CPU_OVERHEADS, Device
+from p2p.estimate.devices import AVX2_ATTENTION_SHARE, CPU_ATTENTION_SHARE, CPU_OVERHEADS, Device
 
 
 def probe_cpu(threads: int = 1, stages: int = 1) -> Device:
@@ -23,11 +23,12 @@ def probe_cpu(threads: int = 1, stages: int = 1) -> Device:
         cause = (done.stderr.strip().splitlines() or [f"exit code {done.returncode}"])[-1]
         raise P2PError(f"cannot measure this CPU ({cause}). Give the device as numbers instead.")
     rates = json.loads(done.stdout.splitlines()[-1])
-    return cpu(psutil.virtual_memory().available / stages, rates["bytes_per_s"], rates["flops"])
+    memory_bytes = psutil.virtual_memory().available / stages
+    return cpu(memory_bytes, rates["bytes_per_s"], rates["flops"], rates["is_avx2"])
 
 
-def cpu(memory_bytes: float, bytes_per_s: float, flops: float) -> Device:
-    # Attention works in float32, on short rows.
+def cpu(memory_bytes: float, bytes_per_s: float, flops: float, is_avx2: bool = False) -> Device:
+    attention = flops * (AVX2_ATTENTION_SHARE if is_avx2 else CPU_ATTENTION_SHARE)
     return Device(
-        "cpu", memory_bytes, bytes_per_s, flops, flops, flops / 4, CPU_OVERHEADS, is_cpu=True
+        "cpu", memory_bytes, bytes_per_s, flops, flops, attention, CPU_OVERHEADS, is_cpu=True
     )
