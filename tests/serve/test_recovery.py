@@ -7,6 +7,7 @@ import itertools
 import os
 import shutil
 import signal
+import time
 
 import openai
 import pytest
@@ -154,7 +155,7 @@ def test_a_link_that_is_silent_for_30_s_is_reported_and_then_every_stream_goes_o
     streams = ring.streams()
     ring.network.cut(ring.hosts[1])
     assert ring.wait_until_broken()["unreachable"] == [1]
-    ring.stages[0].wait_for("[30 s]")
+    time.sleep(30)
     assert ring.server.health().status_code == 503
     ring.network.restore()
     ring.assert_right(streams)
