@@ -14,6 +14,9 @@ from p2p.engine.cpu import runner
 from p2p.engine.cpu.patching import originals
 from p2p.engine.cpu.runner.registry import REPLACEMENTS
 from tests.cpu.cases import CASES, VOCABULARY, Step
+from tests.support.interpreter import speed_up_interpreter
+
+speed_up_interpreter()
 
 
 def short(name):

@@ -20,6 +20,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from tests.support.interpreter import speed_up_interpreter
+
 MIB = 1 << 20
 # vLLM keeps 1 GiB out of an extensible KV cache.
 TOTAL = 1024 * MIB + 64 * MIB
@@ -197,6 +199,7 @@ def _fake_triton():
     from triton.runtime.autotuner import Autotuner
     from triton.runtime.interpreter import InterpretedFunction
 
+    speed_up_interpreter()
     launch = InterpretedFunction.run
 
     def launch_on_a_copy(kernel, *args, grid, **kwargs):
@@ -214,6 +217,7 @@ def _fake_kernels():
     import vllm.compilation.passes
     from vllm.model_executor.warmup.jit_warmup import JitWarmupRegistry
     from vllm.triton_utils import tl
+    from vllm.v1.attention.backends import triton_attn
     from vllm.v1.worker.gpu.sample import sampler, states
     from vllm.v1.worker.gpu.spec_decode import rejection_sampler
 
@@ -228,6 +232,7 @@ def _fake_kernels():
     rejection_sampler.get_num_nans = sampler.get_num_nans
     sampler.apply_top_k_top_p = lambda logits, *args, **kwargs: logits  # the tests are greedy
     states.apply_top_k_top_p = sampler.apply_top_k_top_p
+    triton_attn.NUM_PAR_SOFTMAX_SEGMENTS = 2  # not 16, since they are interpreted one by one
 
 
 def _fake_device():

@@ -8,7 +8,7 @@ from pathlib import Path
 
 # One server imports vLLM, and every stage is forked from it.
 _processes = multiprocessing.get_context("forkserver")
-_processes.set_forkserver_preload(["tests.engine.stage_process"])
+_processes.set_forkserver_preload(["tests.engine.preload"])
 _TIMEOUT_S = 170
 
 
