@@ -65,7 +65,8 @@ class PortableCpuWorker(cpu_worker.CPUWorker):
     def determine_available_memory(self) -> int:
         """The KV cache's size in bytes."""
         wanted = self.cache_config.kv_cache_memory_bytes
-        stage = min(_DEFAULT_CACHE_BYTES, psutil.virtual_memory().available // 4)
+        # Not what is free: a stage that starts again must find the room that it had before.
+        stage = min(_DEFAULT_CACHE_BYTES, psutil.virtual_memory().total // 4)
         return wanted or stage // self.parallel_config.tensor_parallel_size
 
     def compile_or_warm_up_model(self) -> Any:
