@@ -29,13 +29,22 @@ def tokens(ranks):
 
 @pytest.mark.slow
 def test_one_worker_feeds_two_and_two_feed_one(ranks, model):
-    """With sliding windows, whose layers vLLM groups by page size, and with reused slots."""
+    """With sliding windows, whose layers vLLM groups by page size. Midway the last stage is
+    replaced, and both of the middle one's workers must free their three slots."""
     folder = model("gemma3")
     source = ["--model", folder, "--layers", "2,2,2"]
     few = ["--max-num-batched-tokens", 48, "--max-num-seqs", 3]
-    for rank in ranks.ring([*source, *EXACT, *few, *ranks.files(ROWS * 2)], source + TWO, source):
+    each = [*source, *EXACT, *few, *ranks.files(ROWS * 3)], source + TWO, source
+    meeting = {"WORLD_SIZE": 3, "P2P_RENDEZVOUS": ranks.folder / "meeting"}
+    first, middle, last = (ranks.start(*each[r], env=meeting | {"RANK": r}) for r in range(3))
+    first.wait_until(ranks.results)
+    last.stop()
+    last = ranks.start(*source, env=meeting | {"RANK": 2})
+    for rank in first, middle, last:
         rank.succeeds()
-    assert tokens(ranks) == exact(folder) * 2
+    assert "the ring has formed again" in middle.log
+    assert middle.log.count("loading layers") == 1
+    assert tokens(ranks) == exact(folder) * 3
 
 
 @pytest.mark.slow
@@ -44,15 +53,15 @@ def test_two_workers_embed_and_two_sample_and_draft(ranks, model):
     # The drafter's workers would fall out of step if they drew different seeds for these.
     unseeded = [row | {"temperature": 1.0, "ignore_eos": True} for row in ROWS[:2]]
     choice = {"prompt": "a", "structured_outputs": {"choice": ["north", "south"]}}
-    run = ranks.start(
-        *("--model", folder, "--stages", 2, *TWO, *EXACT, *SMALL_STEPS),
-        *("--draft-model", folder, "--draft-tokens", 3),
-        *ranks.files([*ROWS, *unseeded, choice]),
-    ).succeeds()
+    source = ["--model", folder, *TWO, "--draft-model", folder, "--draft-tokens", 3]
+    files = ranks.files([*ROWS, *unseeded, choice])
+    first, last = ranks.ring([*source, *EXACT, *SMALL_STEPS, *files], source)
+    first.succeeds()
+    last.succeeds()
     assert tokens(ranks)[: len(ROWS)] == exact(folder)
     assert [len(ids) for ids in tokens(ranks)[len(ROWS) : -1]] == [TOKENS] * 2
     assert ranks.results()[-1]["completion"] in ("north", "south")
-    assert int(re.search(r"(\d+) of \d+ guessed tokens were right", run.log)[1]) > 0
+    assert int(re.search(r"(\d+) of \d+ guessed tokens were right", first.log)[1]) > 0
 
 
 @pytest.mark.slow
