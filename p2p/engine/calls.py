@@ -11,6 +11,8 @@ from p2p.ring.messages import Abort, Call, Method, Reply
 # The answers to these decide whether a newcomer is sent the calls that follow.
 _MEASURING = ("determine_available_memory", "compile_or_warm_up_model")
 _DESCRIBING = ("load", "get_kv_cache_layer_configs", "extensible_kv_cache_unsupported_reason")
+# Two starts on one GPU do not measure quite the same. What vLLM leaves unused covers this much.
+_MEASURING_NOISE = 0.01
 
 
 class _Made(NamedTuple):
@@ -103,7 +105,8 @@ class Calls:
                 "Start it with the same options, on the same kind of device."
             )
         if method == "determine_available_memory" and answer < before:
-            if not self._kv_blocks:  # the cache is still being planned, from the earlier answer
+            # Until there are blocks, the cache is being planned from the earlier answer.
+            if not self._kv_blocks and answer < before * (1 - _MEASURING_NOISE):
                 raise P2PError(f"the new rank {rank} has less memory. Start all stages again.")
             if block_bytes := self.kv_block_bytes[rank]:
                 self._check_room(rank, answer // block_bytes, self._kv_blocks_at_first)
@@ -111,7 +114,7 @@ class Calls:
             self._check_room(rank, answer.num_kv_blocks, min(self._kv_blocks, before.num_kv_blocks))
 
     def _check_room(self, rank: int, blocks: int, needed: int) -> None:
-        if blocks < needed:
+        if blocks < needed * (1 - _MEASURING_NOISE):
             raise P2PError(
                 f"the new rank {rank} has room for {blocks} KV blocks, and the running ring uses "
                 f"{needed}. Give it more memory (--gpu-memory-utilization), or start all stages "

@@ -27,7 +27,7 @@ _CACHED_TOKENS_A_REQUEST = 512
 
 def install(step_s: float = 0.012, width: int = 5120) -> None:
     """Make every stage that this process starts an emulated one."""
-    vars(stage)["StageWorker"] = partial(EmulatedWorker, step_s, width)
+    vars(stage)["stage_worker"] = partial(EmulatedWorker, step_s, width)
 
 
 class EmulatedWorker:

@@ -78,6 +78,7 @@ class RingExecutor(Executor):
         self.most_in_flight = self.preemptions = self._steps_sent = 0
         self._in_flight: deque[_Sent] = deque()
         self.prompt_tokens_in_flight = 0
+        self.steps_under_way = 0  # those in flight, and the one that stage 0 is running
         self._lap_started = time.perf_counter()
         self._answered: tuple[Trip, float] | None = None  # whose outputs the engine is reading
         self._unseen: list[tuple[Trip, float]] = []  # by the pacer
@@ -156,6 +157,7 @@ class RingExecutor(Executor):
 
     def sample_tokens(self, grammar: GrammarOutput | None, non_block: bool = False) -> Future[Any]:
         scheduled, self._scheduled = self._scheduled, None
+        self.steps_under_way += 1
         sent = self._launch(scheduled, grammar)
         self._in_flight.append(sent)
         self.prompt_tokens_in_flight += sent.work.tokens - sent.work.sampled
@@ -177,6 +179,7 @@ class RingExecutor(Executor):
         with self.waiting():
             received = self._channel.receive(Result)
         result, sent = received.message, self._in_flight.popleft()
+        self.steps_under_way -= 1
         if result.number != sent.number or len(result.times) != self._channel.stages:
             raise ProtocolError(
                 f"rank {received.sender} did not answer step {sent.number} in turn."
@@ -204,7 +207,7 @@ class RingExecutor(Executor):
         self._in_flight.clear()
         self._unseen.clear()
         self._scheduled = self._answered = None
-        self.prompt_tokens_in_flight = 0
+        self.prompt_tokens_in_flight = self.steps_under_way = 0
         self.stage.drop_requests()
         self.calls.repeat()
         self._channel.announce_ready()

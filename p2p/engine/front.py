@@ -101,16 +101,17 @@ class _Server:
             except (EOFError, OSError):
                 os._exit(1)
             if isinstance(message, Stop):
-                loop.call_soon_threadsafe(self._stop, message.reason)
+                loop.call_soon_threadsafe(self._stop, message.at_once)
             else:
                 self._status, self._heard_at = message, time.monotonic()
 
-    def _stop(self, reason: str | None) -> None:
+    def _stop(self, at_once: bool) -> None:
+        from vllm.v1.engine.exceptions import EngineDeadError
+
         self._app.state.server.should_exit = True
-        if reason is not None:
+        if at_once:
             logging.disable()  # vLLM would log a traceback for each request
-            error = RuntimeError(f"the server has ended: {reason}")
-            self._engine.output_processor.propagate_error(error)
+            self._engine.output_processor.propagate_error(EngineDeadError())
 
 
 def main(pipe: Connection) -> int:

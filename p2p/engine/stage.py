@@ -12,7 +12,7 @@ from vllm.config import VllmConfig
 from vllm.v1.core.sched.output import SchedulerOutput
 
 from p2p.engine import failures, steps, usage, values
-from p2p.engine.tensor_parallel import stage_worker as StageWorker
+from p2p.engine.tensor_parallel import stage_worker
 from p2p.link.channel import Channel, StageLost
 from p2p.ring.messages import Call, Finish, Method, Reply, Report, Result, Step
 from p2p.ring.recovery import Progress, Recall
@@ -31,7 +31,7 @@ class Stage:
         shares_device: bool,
         progress: Progress | None = None,
     ) -> None:
-        self.worker = StageWorker(config, channel.rank, shares_device, channel.fail)
+        self.worker = stage_worker(config, channel.rank, shares_device, channel.fail)
         self._channel = channel
         self._last_done = self._memory_read = 0.0
         self._memory = usage.peak_memory()

@@ -49,7 +49,7 @@ class Observer:
             stages=[self._stage(rank, rank != lost) for rank in ranks],
             hops=[self._hop(ring, rank, lost) for rank in ranks] if ring else [],
             steps=ring.meter.steps if ring else self._progress.ended,
-            steps_in_flight=ring.steps_in_flight if ring else min(running, 1),
+            steps_in_flight=ring.steps_under_way if ring else min(running, 1),
             generated_tokens=core.generated_tokens,
             request_trips=core.request_trips,
             running=running,

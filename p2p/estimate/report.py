@@ -107,7 +107,7 @@ def _notes(deployment: Deployment, found: Estimate) -> list[str]:
     if found.speed and found.at_once < min(load.requests, deployment.max_running or load.requests):
         notes.append("the KV cache makes some requests wait for others to end.")
     if any(device.count > 1 for device in devices):
-        notes.append("several GPUs in a stage (tensor parallelism) cannot be run yet.")
+        notes.append("give a stage of several GPUs --tensor-parallel-size.")
     needs_gpu = model.precision.bits < 16 or model.config.number("kv_lora_rank")
     if needs_gpu and any(device.is_cpu for device in devices):
         notes.append("a CPU stage cannot run quantized weights or latent attention.")

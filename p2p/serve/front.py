@@ -44,9 +44,9 @@ class Connect:
 
 @dataclass(frozen=True)
 class Stop:
-    """Take no new connections. With a reason, end the open requests with it too."""
+    """Take no new connections. If `at_once`, end the open requests with an error too."""
 
-    reason: str | None = None
+    at_once: bool = False
 
 
 class Front:
@@ -90,10 +90,10 @@ class Front:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+    def __exit__(self, *_: object) -> None:
         try:
             if self.is_serving:
-                self.send(Stop(str(error) if isinstance(error, P2PError) else "it was stopped."))
+                self.send(Stop(at_once=True))
                 with suppress(subprocess.TimeoutExpired):
                     self._process.wait(_LAST_WORDS_S)
         finally:

@@ -135,6 +135,18 @@ SEAMS = [
     ),
     ("v1/core/sched/scheduler.py", "Scheduler", "_has_decode_awaiting_cadence kv_cache_manager"),
     ("v1/core/sched/scheduler.py", "Scheduler", "finished_req_ids reset_preempted_req_ids"),
+    ("v1/core/sched/scheduler.py", "Scheduler._preempt_request", "num_stale_output_tokens"),
+    ("v1/engine/core.py", "EngineCore.__init__", "step_fn batch_queue deferred_step"),
+    ("v1/engine/core.py", "EngineCoreProc.__init__", "_perform_handshakes _deferred_inputs"),
+    ("v1/engine/core.py", "EngineCoreProc.run_busy_loop", "_process_engine_step"),
+    ("v1/engine/core.py", "EngineCoreProc._process_input_queue", "has_work input_queue"),
+    (
+        "v1/engine/core.py",
+        "EngineCoreProc._handle_inputs_while_waiting",
+        "_INPUTS_HANDLED_DURING_STEP _handle_client_request",
+    ),
+    ("entrypoints/launchers/app.py", "build_app", "init_entrypoints_middleware"),
+    ("entrypoints/launchers/launcher.py", "serve_http", "state server add_signal_handler"),
     ("v1/core/block_pool.py", "BlockPool", "get_num_free_blocks"),
     ("distributed/parallel_state.py", "single_pp_stage", "_PP_SINGLE_STAGE"),
     (

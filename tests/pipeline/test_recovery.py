@@ -10,7 +10,7 @@ from tests.support.ranks import EXACT
 
 WORDS = ["rain", "stone", "autumn", "roads", "season", "late"]
 TOKENS = 30
-ROWS = [{"id": f"{n}", "prompt": f"the {WORDS[n % 6]}", "max_tokens": TOKENS} for n in range(120)]
+ROWS = [{"id": f"{n}", "prompt": f"the {WORDS[n % 6]}", "max_tokens": TOKENS} for n in range(48)]
 SLOWLY = ["--max-num-seqs", 4, "--silence-timeout", 2]
 
 

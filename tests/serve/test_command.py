@@ -65,6 +65,6 @@ def test_one_stage_serves_and_open_streams_get_an_error_when_it_is_stopped(serve
     eventually(lambda: server.status()["waiting"] >= 15)
     run.process.terminate()
     assert run.process.wait(15) == 143
-    assert any("the server has ended" in str(stream.wait().error) for stream in streams)
+    assert any("The server had an error" in str(stream.wait().error) for stream in streams)
     assert all(stream.wait().error or len(stream.token_ids) == 500 for stream in streams)
     assert "Traceback" not in run.log
