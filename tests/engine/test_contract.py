@@ -143,8 +143,9 @@ SEAMS = [
     (
         "v1/engine/core.py",
         "EngineCoreProc._handle_inputs_while_waiting",
-        "_INPUTS_HANDLED_DURING_STEP _handle_client_request",
+        "_handle_inputs_while_waiting _INPUTS_HANDLED_DURING_STEP _handle_client_request",
     ),
+    ("utils/argparse_utils.py", "FlexibleArgumentParser", "_actions"),
     ("entrypoints/launchers/app.py", "build_app", "init_entrypoints_middleware"),
     ("entrypoints/launchers/launcher.py", "serve_http", "state server add_signal_handler"),
     ("v1/core/block_pool.py", "BlockPool", "get_num_free_blocks"),

@@ -101,7 +101,7 @@ def test_another_checkpoint_dtype(ranks, shards, model):
             ["protocol version", f"rank 0 has {PROTOCOL_VERSION}", "rank 1 has 99"],
         ),
         (
-            "from p2p.pipeline import rank; rank.version = lambda _: '0.1.2'",
+            "from p2p.pipeline import convening; convening.version = lambda _: '0.1.2'",
             ["vLLM version", "rank 0 has 0.35.0", "rank 1 has 0.1.2"],
         ),
     ],
