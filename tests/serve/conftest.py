@@ -12,7 +12,8 @@ def server(tmp_path_factory, smol):
     with Ranks(tmp_path_factory.mktemp("server")) as ranks:
         ring = {"WORLD_SIZE": 2, "P2P_RENDEZVOUS": ranks.folder / "meeting"}
         ours = ["--dtype", "float32", "--max-model-len", 1024, "--port", 0, "--api-key", KEY]
-        vllms = ["--served-model-name", "smol", "--max-logprobs", 7, "--tool-call-parser", "hermes"]
+        vllms = ["--served-model-name", "smol", "--max-logprobs", 7]
+        vllms += ["--enable-auto-tool-choice", "--tool-call-parser", "hermes"]
         vllms += ["--structured-outputs-config.backend", "xgrammar"]
         vllms += ["--structured-outputs-config.disable_any_whitespace", "true"]
         leader = ranks.start("serve", smol, *ours, *vllms, env=ring | {"RANK": 0}, script=None)

@@ -94,7 +94,7 @@ def test_a_json_schema_is_obeyed(server):
 
 
 def test_a_forced_tool_call_has_valid_arguments(server):
-    tool = {"type": "function", "function": {"name": "visit", "parameters": SCHEMA}}
+    tool = {"type": "function", "function": {"name": "visit", "parameters": SCHEMA, "strict": True}}
     forced = {"type": "function", "function": {"name": "visit"}}
     answer = chat(server, tools=[tool], tool_choice=forced, max_tokens=60)
     [call] = answer.choices[0].message.tool_calls
