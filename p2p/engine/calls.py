@@ -17,7 +17,7 @@ _MEASURING_NOISE = 0.01
 
 class _Made(NamedTuple):
     call: Call
-    answers: dict[int, Any]
+    answers: dict[int, bytes]  # packed, since vLLM changes some of them as it plans
 
 
 def kv_bytes(config: Any) -> int:
@@ -53,7 +53,7 @@ class Calls:
             except StageLost:
                 answers, is_sent = {0: answers[0]}, False
                 self.repeat()
-        self._made.append(_Made(call, answers))
+        self._made.append(_Made(call, {r: values.pack(a) for r, a in answers.items() if r}))
         if method == "initialize_from_config":
             self._kv_blocks = self._kv_blocks_at_first = args[0][0].num_blocks
             self.kv_block_bytes = [kv_bytes(config) // config.num_blocks for config in args[0]]
@@ -98,8 +98,8 @@ class Calls:
                 batch = []
 
     def _check(self, made: _Made, rank: int, answer: Any) -> None:
-        method, before = made.call.method, made.answers[rank]
-        if method in _DESCRIBING and answer != before:
+        method, before = made.call.method, values.unpack(made.answers[rank])
+        if method in _DESCRIBING and values.pack(answer) != made.answers[rank]:
             raise P2PError(
                 f"the new rank {rank} needs another kind of KV cache than the one it replaces. "
                 "Start it with the same options, on the same kind of device."

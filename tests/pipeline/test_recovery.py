@@ -22,7 +22,7 @@ def assert_undisturbed(ranks, model):
 
 
 def test_each_rank_is_killed_in_turn_and_every_row_is_written_once(ranks, model):
-    command = ["--model", model("llama"), *EXACT, *SLOWLY, *ranks.files(ROWS), "--resume"]
+    command = ["--model", model("gemma3"), *EXACT, *SLOWLY, *ranks.files(ROWS), "--resume"]
     meeting = {"WORLD_SIZE": 2, "P2P_RENDEZVOUS": ranks.folder / "meeting"}
     first, last = (ranks.start(*command, env=meeting | {"RANK": rank}) for rank in range(2))
     first.wait_until(ranks.results)
@@ -39,7 +39,7 @@ def test_each_rank_is_killed_in_turn_and_every_row_is_written_once(ranks, model)
     first = ranks.start(*command, env=meeting | {"RANK": 0})
     assert f"{written} of {len(ROWS)} prompts are already answered" in first.succeeds().log
     assert last.succeeds().log.count("loading layers") == 1
-    assert_undisturbed(ranks, model("llama"))
+    assert_undisturbed(ranks, model("gemma3"))
 
 
 def test_ctrl_c_ends_the_stages_that_wait_for_a_lost_one(ranks, model):
