@@ -8,8 +8,8 @@ from typing import Any
 import yaml
 from dotenv import dotenv_values
 
-from p2p.batch.decoding import decode
 from p2p.errors import P2PError
+from p2p.prompts.decoding import decode
 
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 32

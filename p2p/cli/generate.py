@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from p2p import logs
-from p2p.batch.prompts import Request, read_requests, requests_from_texts
-from p2p.batch.results import ResultWriter, print_requests
-from p2p.batch.sampling import check_sampling
 from p2p.cli import flags
 from p2p.errors import P2PError
 from p2p.pipeline import launch, rank
 from p2p.pipeline.drain import Drain
+from p2p.prompts.prompts import Request, read_requests, requests_from_texts
+from p2p.prompts.results import ResultWriter, print_requests
+from p2p.prompts.sampling import check_sampling
 from p2p.settings import DEFAULT_MODEL, Settings
 
 if TYPE_CHECKING:

@@ -11,9 +11,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from p2p.batch import decoding, rows, sampling
-from p2p.batch.prompts import read_requests
 from p2p.errors import P2PError
+from p2p.prompts import decoding, rows, sampling
+from p2p.prompts.prompts import read_requests
 
 ROOT = Path(__file__).parents[2]
 PROMPTS = ["Grüße 🙂", "two\nlines\u2028and\x85more", "  spaces "]
@@ -157,7 +157,7 @@ def test_a_pipe_is_read_by_its_path():
 
 def test_standard_input_is_utf8_in_any_locale_and_torch_stays_out():
     script = (
-        "import sys, p2p.batch.results; from p2p.batch.prompts import read_requests\n"
+        "import sys, p2p.prompts.results; from p2p.prompts.prompts import read_requests\n"
         "print(ascii(read_requests('-')[0].prompt), {'torch', 'vllm'} & set(sys.modules))"
     )
     printed = subprocess.check_output(

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from p2p.batch import values as v
-from p2p.batch.escaping import json_line
-from p2p.batch.prompts import Request
-from p2p.batch.records import is_error, owner
 from p2p.errors import P2PError
+from p2p.prompts import values as v
+from p2p.prompts.escaping import json_line
+from p2p.prompts.prompts import Request
+from p2p.prompts.records import is_error, owner
 
 _RECORD_START = b'{"id": '
 

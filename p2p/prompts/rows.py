@@ -7,8 +7,8 @@ from collections.abc import Generator, Iterator
 from pathlib import PurePath
 from typing import Any
 
-from p2p.batch.values import BadValue, show
 from p2p.errors import P2PError
+from p2p.prompts.values import BadValue, show
 
 MAX_ROWS = 1_000_000
 MAX_ROW_CHARS = 1 << 24

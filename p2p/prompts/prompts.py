@@ -6,14 +6,14 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from p2p.batch import values as v
-from p2p.batch.decoding import read_text
-from p2p.batch.escaping import json_line
-from p2p.batch.messages import check_messages
-from p2p.batch.rows import MAX_DEPTH, Row, split_rows
-from p2p.batch.sampling import KEYS, REFUSED, check_sampling
-from p2p.batch.values import BadValue
 from p2p.errors import P2PError
+from p2p.prompts import values as v
+from p2p.prompts.decoding import read_text
+from p2p.prompts.escaping import json_line
+from p2p.prompts.messages import check_messages
+from p2p.prompts.rows import MAX_DEPTH, Row, split_rows
+from p2p.prompts.sampling import KEYS, REFUSED, check_sampling
+from p2p.prompts.values import BadValue
 
 log = logging.getLogger(__name__)
 

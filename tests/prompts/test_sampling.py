@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from p2p.batch.sampling import check_sampling
 from p2p.errors import P2PError
+from p2p.prompts.sampling import check_sampling
 
 SCHEMA = {"type": "object", "properties": {"name": {"type": "string", "pattern": r"\p{L}+"}}}
 WRAPPED = {"name": "person", "strict": True, "schema": SCHEMA}

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from p2p.batch import values as v
-from p2p.batch.prompts import Request
-from p2p.batch.values import BadValue
+from p2p.prompts import values as v
+from p2p.prompts.prompts import Request
+from p2p.prompts.values import BadValue
 
 FORMAT_VERSION = 1
 

@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any
 
-from p2p.batch.values import finite
+from p2p.prompts.values import finite
 
 # OpenAI's API and vLLM's server write this for the logarithm of 0.
 LOWEST_LOGPROB = -9999.0

@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from p2p.batch.prompts import Request, requests_from_texts
-from p2p.batch.sampling import KEYS
 from p2p.errors import P2PError
+from p2p.prompts.prompts import Request, requests_from_texts
+from p2p.prompts.sampling import KEYS
 
 HELLO = [{"role": "user", "content": "Hello"}]
 

@@ -5,8 +5,8 @@ import math
 from functools import lru_cache
 from typing import Any
 
-from p2p.batch import values as v
-from p2p.batch.values import BadValue, Check
+from p2p.prompts import values as v
+from p2p.prompts.values import BadValue, Check
 
 MAX_SCHEMA_DEPTH = 64
 

@@ -3,8 +3,8 @@ from contextlib import chdir
 
 import pytest
 
-from p2p.batch.prompts import read_requests
 from p2p.errors import P2PError
+from p2p.prompts.prompts import read_requests
 
 
 @pytest.fixture(scope="session")

@@ -7,8 +7,8 @@ import math
 
 import pytest
 
-from p2p.batch import sampling, structured
 from p2p.errors import P2PError
+from p2p.prompts import sampling, structured
 
 NUMBERS = ["temperature", "top_p", "min_p", "presence_penalty", "frequency_penalty"]
 COUNTS = ["n", "top_k", "max_tokens", "min_tokens", "logprobs", "prompt_logprobs"]

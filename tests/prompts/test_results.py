@@ -13,16 +13,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from p2p.batch.prompts import requests_from_texts
-from p2p.batch.results import Completion, ResultWriter
 from p2p.errors import P2PError
+from p2p.prompts.prompts import requests_from_texts
+from p2p.prompts.results import Completion, ResultWriter
 
 REQUESTS = requests_from_texts(list("abcde"))
 PRELUDE = """
 import os, signal, sys
 from pathlib import Path
-from p2p.batch.prompts import requests_from_texts
-from p2p.batch.results import Completion, ResultWriter, print_requests
+from p2p.prompts.prompts import requests_from_texts
+from p2p.prompts.results import Completion, ResultWriter, print_requests
 from p2p.errors import P2PError
 requests = requests_from_texts(list("abcde"))
 def finish(writer, *positions, text="x"):

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from p2p.batch import values as v
-from p2p.batch.values import BadValue
+from p2p.prompts import values as v
+from p2p.prompts.values import BadValue
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
 

@@ -9,11 +9,11 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any, Self
 
-from p2p.batch.escaping import json_line, printable
-from p2p.batch.outputs import FileOutput, OutputClosed, StreamOutput, cannot_write
-from p2p.batch.prompts import Request
-from p2p.batch.records import Completion, make_record, sealed
 from p2p.errors import P2PError
+from p2p.prompts.escaping import json_line, printable
+from p2p.prompts.outputs import FileOutput, OutputClosed, StreamOutput, cannot_write
+from p2p.prompts.prompts import Request
+from p2p.prompts.records import Completion, make_record, sealed
 
 __all__ = ["Completion", "OutputClosed", "ResultWriter", "print_requests"]
 

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from p2p.batch.prompts import requests_from_texts
-from p2p.batch.results import Completion, ResultWriter
 from p2p.errors import P2PError
+from p2p.prompts.prompts import requests_from_texts
+from p2p.prompts.results import Completion, ResultWriter
 
 REQUESTS = requests_from_texts(["a", "日本", "c", "d", "e"])
 # As with --n on the command line, the rows do not say how many completions they get.

@@ -7,9 +7,9 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from p2p.batch import structured
-from p2p.batch import values as v
-from p2p.batch.values import BadValue, Check
+from p2p.prompts import structured
+from p2p.prompts import values as v
+from p2p.prompts.values import BadValue, Check
 
 _token_id = v.integer(0, v.MAX_TOKEN_ID)
 _count = v.integer(0, v.MAX_TOKEN_ID)

@@ -14,9 +14,9 @@ from typing import TextIO
 
 from tqdm import tqdm
 
-from p2p.batch.prompts import Request
-from p2p.batch.resume import Earlier, read_earlier
 from p2p.errors import P2PError
+from p2p.prompts.prompts import Request
+from p2p.prompts.resume import Earlier, read_earlier
 
 log = logging.getLogger(__name__)
 

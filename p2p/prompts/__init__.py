@@ -1,0 +1,1 @@
+"""The prompt files and results of `p2p generate`."""
