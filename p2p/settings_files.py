@@ -15,6 +15,15 @@ MAX_BYTES = 256 * 1024
 MAX_DEPTH = 32
 
 
+class _Loader(yaml.SafeLoader):
+    """YAML 1.1 reads 24:00:00 as a number in base 60. Here it stays the time that was meant."""
+
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        if node.tag.endswith((":int", ":float")) and ":" in node.value:
+            return node.value
+        return super().construct_object(node, deep)
+
+
 def read_dotenv() -> dict[str, str]:
     if not Path(".env").is_file():
         return {}
@@ -36,7 +45,7 @@ def read_config(path: str) -> dict[Any, Any]:
         text = text.replace("\t", " ")
     try:
         _check_shape(text, path)
-        config = yaml.safe_load(text) or {}
+        config = yaml.load(text, _Loader) or {}
     except yaml.MarkedYAMLError as error:
         line = f" line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise P2PError(f"{path}{line}: not YAML or JSON ({error.problem}).") from None

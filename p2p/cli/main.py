@@ -8,16 +8,19 @@ import sys
 import threading
 from collections.abc import Sequence
 from importlib.metadata import version
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from p2p import logs
 from p2p.errors import P2PError
 from p2p.settings_files import load_hub_variables
 
-# Each is a module of this package with `add_arguments(parser)` and `run(args)`.
+# Each is a module of this package with `add_arguments(parser)` and `run(args)`,
+# or a package with COMMANDS of its own.
 COMMANDS = {
     "generate": "run a stage of a pipeline; rank 0 answers the prompts",
     "serve": "run a stage of a pipeline; rank 0 is an OpenAI server",
+    "batch": "answer many rows with none lost, in one worker or across SLURM jobs",
+    "fleet": "one OpenAI endpoint in front of replicas that follow the load",
     "shard": "cut a checkpoint into one shard per stage",
     "estimate": "predict whether a model fits some devices, and how fast it would run",
     "bench": "measure a pipeline beside its baselines, over emulated links or real ones",
@@ -67,12 +70,7 @@ def _run(words: list[str]) -> None:
     load_hub_variables()
     parser = argparse.ArgumentParser(prog="p2p", allow_abbrev=False)
     parser.add_argument("--version", action="version", version=version("p2p-vllm"))
-    commands = parser.add_subparsers(dest="command", required=True)
-    for name, summary in COMMANDS.items():
-        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        if words[:1] == [name]:
-            module = importlib.import_module(f"p2p.cli.{name}")
-            module.add_arguments(command)
+    module = _add_commands(parser, COMMANDS, "p2p.cli", words)
     args, others = parser.parse_known_args(words)
     if getattr(module, "TAKES_OTHER_FLAGS", False):
         args.other_flags = others
@@ -84,6 +82,22 @@ def _run(words: list[str]) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _interrupt)
     module.run(args)
+
+
+def _add_commands(
+    parser: argparse.ArgumentParser, summaries: dict[str, str], package: str, words: list[str]
+) -> Any:
+    """Returns the module that `words` name, the only one to be imported."""
+    commands, chosen = parser.add_subparsers(dest="command", required=True), None
+    for name, summary in summaries.items():
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        if words[:1] == [name]:
+            chosen = importlib.import_module(f"{package}.{name}")
+            if hasattr(chosen, "COMMANDS"):
+                chosen = _add_commands(command, chosen.COMMANDS, chosen.__name__, words[1:])
+            else:
+                chosen.add_arguments(command)
+    return chosen
 
 
 def _interrupt(number: int, _frame: object) -> None:

@@ -1,0 +1,1 @@
+"""Batch jobs: `data` reads the rows, a `worker` answers them, `runs` spreads them over SLURM."""

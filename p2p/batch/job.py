@@ -1,0 +1,63 @@
+"""What one worker is to do. `p2p batch run` makes it from flags, and a run from its config."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+Kind = Literal["jsonl", "csv", "parquet", "hf", "hf-disk"]
+Api = Literal["chat-completion", "completion"]
+
+
+@dataclass(frozen=True)
+class Data:
+    """All that decides which requests are sent, so none of it may change on a resume."""
+
+    path: str  # a file, a folder, or a dataset's name on the Hub
+    model: str
+    kind: Kind | None = None  # None: told from the path
+    loader_arguments: Mapping[str, Any] = field(default_factory=dict)
+    id_column: str | None = None  # None: the usual names
+    input_column: str | None = None
+    api: Api | None = None  # None: told from each row
+    udf_file: Path | None = None
+    udf_name: str | None = None
+    udf_arguments: Mapping[str, Any] = field(default_factory=dict)
+    request_values: Mapping[str, Any] = field(default_factory=dict)  # with any `extra_body`
+    num_samples: int | None = None
+    sample_seed: int = 0
+
+
+@dataclass(frozen=True)
+class Server:
+    """With neither `command` nor `base_url`, the worker starts `p2p serve` with `flags`."""
+
+    flags: tuple[str, ...] = ()
+    command: str | None = None  # a shell line, run on every node
+    base_url: str | None = None
+    nodes: int = 1
+    health_wait_s: float = 600
+    health_interval_s: float = 20  # at most; a worker may look sooner
+    log_file: Path | None = None  # None: the worker's standard error
+
+
+@dataclass(frozen=True)
+class Limits:
+    connections: int | None = None  # None: enough to fill the server
+    retries: int = 3
+    consecutive_failures: int = 20
+    request_timeout_s: float = 3600
+
+
+@dataclass(frozen=True)
+class Job:
+    data: Data
+    output_dir: Path
+    output_format: Literal["jsonl", "parquet"] = "jsonl"
+    server: Server = field(default_factory=Server)
+    limits: Limits = field(default_factory=Limits)
+    part: int = 0
+    parts: int = 1
+    replicate: bool = False  # every part runs all rows, with a seed of its own
+    retry_failed: bool = False
+    progress_file: Path | None = None

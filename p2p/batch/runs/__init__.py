@@ -1,0 +1,1 @@
+"""A run across many SLURM jobs, and the folder that describes it."""

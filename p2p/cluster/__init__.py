@@ -1,0 +1,1 @@
+"""SLURM: its commands, job scripts, and a pipeline across the nodes of a job."""

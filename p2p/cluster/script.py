@@ -1,0 +1,40 @@
+"""Job scripts. Whatever a user typed reaches the job as it was typed."""
+
+import shlex
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from p2p.cluster.resources import Resources
+from p2p.errors import P2PError
+
+
+def render(
+    resources: Resources,
+    nodes: int,
+    command: Sequence[str],
+    options: Mapping[str, str | None],
+) -> str:
+    """A job with one task on each node. `command` replaces the shell, and so gets its signals."""
+    shape = {"nodes": str(nodes), "ntasks-per-node": "1", "open-mode": "append", "export": "ALL"}
+    lines = ["#!/bin/bash"]
+    for name, value in (resources.options | shape | dict(options)).items():
+        lines.append(f"#SBATCH --{name}" + ("" if value is None else f"={_quoted(value)}"))
+    lines += ["", "set -euo pipefail"]
+    lines += [f"export {name}={shlex.quote(v)}" for name, v in resources.env_vars.items() if v]
+    return "\n".join([*lines, f"exec {shlex.join(command)}", ""])
+
+
+def log_path(folder: Path, pattern: str) -> str:
+    """For --output. Only `pattern` may hold SLURM's fields, such as %j."""
+    if "\\" in str(folder):
+        raise P2PError(f"SLURM cannot write logs in {folder}: rename it without the backslash.")
+    return f"{str(folder).replace('%', '%%')}/{pattern}"
+
+
+def _quoted(value: str) -> str:
+    """sbatch reads these lines itself: it knows quotes and backslashes, and expands nothing."""
+    if not value.isprintable():
+        raise P2PError(f"{value!r} cannot be given to sbatch: it must be one line of text.")
+    if shlex.quote(value) == value:
+        return value
+    return '"' + value.replace("\\", "\\\\").replace('"', '\\"') + '"'
