@@ -21,7 +21,7 @@ def render(
         lines.append(f"#SBATCH --{name}" + ("" if value is None else f"={_quoted(value)}"))
     lines += ["", "set -euo pipefail"]
     lines += [f"export {name}={shlex.quote(v)}" for name, v in resources.env_vars.items() if v]
-    return "\n".join([*lines, f"exec {shlex.join(command)}", ""])
+    return "\n".join([*lines, f'exec {shlex.join(command)} "$@"', ""])
 
 
 def log_path(folder: Path, pattern: str) -> str:

@@ -73,6 +73,13 @@ def queue(tag: str) -> list[Queued]:
     ]
 
 
+def condition(job: str) -> tuple[str, str]:
+    """A job's state and its reason. An ending job is COMPLETING; TimeLimit tells why."""
+    printed = _run(["squeue", "-h", "--states=all", "-j", job, "-o", "%T|%r"])
+    state, _, reason = printed.strip().partition("|")
+    return state, reason
+
+
 def cancel(jobs: Iterable[str]) -> None:
     if ids := list(jobs):
         _run(["scancel", "--quiet", *ids])
