@@ -1,0 +1,195 @@
+"""A run's config, under inference-hive's keys."""
+
+import contextlib
+import logging
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, Field, PrivateAttr, model_validator
+
+from p2p.batch.job import Api, Data, Kind, Limits, Server
+from p2p.cluster.replica import serve_flags
+from p2p.cluster.resources import Line, Resources
+from p2p.errors import P2PError
+from p2p.link.options import MAX_WORLD_SIZE
+from p2p.settings_files import parse_model, read_config
+
+log = logging.getLogger(__name__)
+
+MAX_PARTS = 10_000
+UDF_FILE = "udf.py"
+
+_DO_NOT_APPLY = ("pixi_manifest", "pixi_env")
+_HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
+
+
+def _unescaped(command: str) -> str:
+    """inference-hive's files write `\\$NAME` for a variable that the node's shell expands."""
+    return re.sub(r"\\\$(?=[{(\w])", "$", command.strip())
+
+
+def _url(text: str) -> str:
+    if not re.match(r"https?://\S+$", text):
+        raise ValueError("give an address such as http://localhost:8000/v1")
+    return text
+
+
+Values = Annotated[dict[str, Any], Field(default_factory=dict)]
+Count = Annotated[int, Field(ge=1, le=MAX_PARTS)]
+Duration = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+
+
+class Config(Resources):
+    num_inference_servers: Count = 1
+    num_nodes_per_inference_server: int = Field(default=1, ge=1, le=MAX_WORLD_SIZE)
+    num_data_shards: Count | None = None
+    max_restarts: int = Field(default=3, ge=0)
+
+    model: Line
+    engine_args: Values
+    inference_server_command: Annotated[str, AfterValidator(_unescaped)] | None = None
+    api_base_url: Annotated[str, AfterValidator(_url)] | None = None
+    health_check_max_wait_minutes: Duration = Server.health_wait_s / 60
+    health_check_interval_seconds: Duration = Server.health_interval_s
+
+    dataset_path: Line
+    dataset_type: Kind | None = None
+    dataset_kwargs: Values
+    id_column_name: Line | None = None
+    input_column_name: Line | None = None
+    api_type: Api | None = None
+    apply_udf: Line | None = None
+    apply_udf_kwargs: Values
+    udf_file: Line = UDF_FILE
+    completions_kwargs: Values
+
+    output_path: Line | None = None
+    output_format: Literal["parquet", "jsonl"] = "parquet"
+
+    max_connections: int | None = Field(default=None, ge=1)
+    max_retries: int = Field(default=Limits.retries, ge=0)
+    max_consecutive_failures: int = Field(default=Limits.consecutive_failures, ge=1)
+    request_timeout_seconds: Duration = Limits.request_timeout_s
+
+    _base: Path = PrivateAttr()
+
+    @model_validator(mode="after")
+    def _has_one_server(self) -> Self:
+        if self.inference_server_command and not self.api_base_url:
+            raise ValueError("inference_server_command needs api_base_url, where it listens")
+        if self.api_base_url and self.engine_args:
+            raise ValueError(
+                "engine_args is for our own pipeline. Remove it, or api_base_url and any "
+                "inference_server_command"
+            )
+        return self
+
+    @property
+    def base(self) -> Path:
+        """Where relative paths start, and where jobs work."""
+        return self._base
+
+    def path(self, text: str) -> Path:
+        return Path(os.path.normpath(self.base / os.path.expanduser(text)))  # noqa: PTH111
+
+    @property
+    def is_own_pipeline(self) -> bool:
+        return self.api_base_url is None
+
+    @property
+    def data(self) -> Data:
+        on_disk = self.dataset_type not in (None, "hf")
+        return Data(
+            path=str(self.path(self.dataset_path)) if on_disk else self.place(self.dataset_path),
+            # Another server knows the model by this very name.
+            model=self.place(self.model) if self.is_own_pipeline else self.model,
+            kind=self.dataset_type,
+            loader_arguments=self.dataset_kwargs,
+            id_column=self.id_column_name,
+            input_column=self.input_column_name,
+            api=self.api_type,
+            udf_file=self.path(self.udf_file) if self.apply_udf else None,
+            udf_name=self.apply_udf,
+            udf_arguments=self.apply_udf_kwargs,
+            request_values=self.completions_kwargs,
+        )
+
+    def place(self, text: str) -> str:
+        """A whole path, unless `text` can only be a name on the Hub."""
+        path = self.path(text)
+        return text if _HUB_NAME.fullmatch(text) and not path.exists() else str(path)
+
+    @property
+    def server(self) -> Server:
+        flags = {"tensor-parallel-size": "auto"} | self.engine_flags
+        return Server(
+            flags=tuple(serve_flags(flags)) if self.is_own_pipeline else (),
+            command=self.inference_server_command,
+            base_url=self.api_base_url,
+            nodes=self.num_nodes_per_inference_server,
+            health_wait_s=self.health_check_max_wait_minutes * 60,
+            health_interval_s=self.health_check_interval_seconds,
+        )
+
+    @property
+    def engine_flags(self) -> dict[str, Any]:
+        """`engine_args` in one spelling, as in max-model-len."""
+        named = {key.lstrip("-").replace("_", "-"): v for key, v in self.engine_args.items()}
+        return {"tensor-parallel-size" if k == "tp" else k: v for k, v in named.items()}
+
+    @property
+    def limits(self) -> Limits:
+        return Limits(
+            connections=self.max_connections,
+            retries=self.max_retries,
+            consecutive_failures=self.max_consecutive_failures,
+            request_timeout_s=self.request_timeout_seconds,
+        )
+
+    @contextlib.contextmanager
+    def as_in_a_job(self) -> Iterator[None]:
+        """Finds files, datasets and models where a job would. Enter it before any Hub import."""
+        if not self.base.is_dir():
+            raise P2PError(f"{self.base} is gone, and the config's paths start there. Put it back.")
+        os.environ.update(
+            (name, value)
+            for name, value in self.env_vars.items()
+            if value and (name.startswith("HF_") or name == "CACHE_DIR")
+        )
+        with contextlib.chdir(self.base):
+            yield
+
+
+def load(path: Path, base: Path | None = None, quiet: bool = False) -> Config:
+    """Relative paths start at `base`, which is the file's own folder by default."""
+    given = read_config(str(path))
+    unused = [key for key in _DO_NOT_APPLY if given.pop(key, None)]
+    if unused and not quiet:
+        log.info(
+            "%s: %s not used. Jobs get the environment of the shell that submits them.",
+            *(path, " and ".join(unused) + (" are" if unused[1:] else " is")),
+        )
+    config = parse_model(_renamed(given, path), Config, str(path))
+    offline = config.env_vars.get("HF_HUB_OFFLINE") or "1"
+    config = config.model_copy(update={"env_vars": config.env_vars | {"HF_HUB_OFFLINE": offline}})
+    config._base = base or path.expanduser().absolute().parent.resolve()
+    return config
+
+
+def _renamed(given: dict[Any, Any], path: Path) -> dict[Any, Any]:
+    """With today's keys in place of those of older files."""
+    from_disk = given.pop("use_load_from_disk", None)
+    if from_disk not in (None, "", True, False):
+        raise P2PError(f"{path}: use_load_from_disk must be true or false, without quotes.")
+    for old, new, value in (
+        ("use_load_from_disk", "dataset_type", "hf-disk" if from_disk else None),
+        ("load_dataset_kwargs", "dataset_kwargs", given.pop("load_dataset_kwargs", None)),
+    ):
+        if value:
+            if given.get(new) and given[new] != value:
+                raise P2PError(f"{path}: {old} disagrees with {new}. Keep only {new}.")
+            given[new] = value
+    return given
