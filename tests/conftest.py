@@ -39,3 +39,19 @@ def smol(pytestconfig):
 def gpt2(pytestconfig):
     """The folder of GPT-2."""
     return pytestconfig.stash[FOLDERS][GPT2]
+
+
+@pytest.fixture(scope="session")
+def _cluster():
+    from tests.support.slurm import Cluster  # its imports may start threads
+
+    with Cluster() as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def slurm(_cluster, monkeypatch):
+    """A real cluster with an empty queue, which SLURM's commands in this process reach."""
+    monkeypatch.setenv("SLURM_CONF", _cluster.env["SLURM_CONF"])
+    yield _cluster
+    _cluster.clear()
