@@ -1,6 +1,5 @@
 """A stage's settings. A flag beats the environment, which beats `.env`, which beats `--config`."""
 
-import difflib
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,8 +11,10 @@ from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, Settings
 
 from p2p.errors import P2PError
 from p2p.link.options import MAX_WORLD_SIZE, LinkOptions
+from p2p.link.roster_file import KEYS_FOLDER, key_path, read_roster
+from p2p.pipeline.devices import visible_gpus
 from p2p.ring.speculation import MAX_DRAFT_TOKENS
-from p2p.settings_files import read_config, read_dotenv
+from p2p.settings_files import read_config, read_dotenv, spelling, suggestion
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MAX_SILENCE_S = 30  # QUIC gives a connection up by then, and that cannot be set
@@ -87,6 +88,10 @@ class Settings(BaseSettings):
     relay_address: str | None = None
     key_file: HomePath | None = None
     rendezvous: HomePath | None = None
+    roster: HomePath | None = None
+    keys: HomePath | None = None
+    first_rank: NonNegativeInt = 0
+    interface: str | None = None
     join_timeout: float = Field(default=7200, gt=0)
     rejoin_timeout: float = Field(default=1800, ge=0)
     silence_timeout: float = Field(default=10, ge=1, le=MAX_SILENCE_S)
@@ -96,6 +101,7 @@ class Settings(BaseSettings):
 
     host: str = Field(default="127.0.0.1", min_length=1)
     port: int = Field(default=8000, ge=0, le=65535)
+    url_file: HomePath | None = None
     max_queued: NonNegativeInt = 1024
 
     dtype: Dtype | None = None
@@ -149,6 +155,8 @@ class Settings(BaseSettings):
             relay_ca=self.relay_ca,
             relay_address=self.relay_address,
             rendezvous=self.rendezvous,
+            roster=read_roster(self.roster).stages if self.roster else (),
+            interface=self.interface,
             join_timeout_s=self.join_timeout,
             silence_timeout_s=self.silence_timeout,
             rejoin_timeout_s=self.rejoin_timeout,
@@ -191,8 +199,12 @@ def load_settings(flags: Mapping[str, Any], config_file: str | None = None) -> S
                 value = earlier | value
             found[name] = (value, "--" + name.replace("_", "-"))
 
+    values = {name: value for name, (value, _) in found.items()}
+    takes_every_gpu = values.get("tensor_parallel_size") == "auto"
+    if takes_every_gpu:
+        del values["tensor_parallel_size"]
     try:
-        return Settings(**{name: value for name, (value, _) in found.items()})
+        settings = Settings(**values)
     except pydantic.ValidationError as error:
         problem = error.errors()[0]
         value, called = found[str(problem["loc"][0])]
@@ -200,16 +212,54 @@ def load_settings(flags: Mapping[str, Any], config_file: str | None = None) -> S
         shown = "not valid" if hidden else repr(value)[:80]
         raise P2PError(f"{called} is {shown}. {problem['msg']}.") from None
 
+    derived = _from_roster(settings, {name: called for name, (_, called) in found.items()})
+    if takes_every_gpu and "tensor_parallel_size" not in settings.engine_options:
+        derived["tensor_parallel_size"] = max(1, len(visible_gpus()) // (settings.stages or 1))
+    return settings.model_copy(update=derived)
+
+
+def _from_roster(settings: Settings, called: Mapping[str, str]) -> dict[str, Any]:
+    """What a roster decides. `called` has the user's name for each setting that was given."""
+    if settings.roster is None:
+        for name in called.keys() & {"keys", "first_rank"}:
+            raise P2PError(f"{called[name]} is for a pipeline with a roster. Add --roster.")
+        return {}
+    for name in called.keys() & {"stages", "iroh_peer_id", "iroh_seed"}:
+        raise P2PError(f"{called[name]} and {called['roster']} are both set. Unset one of them.")
+    roster, first = read_roster(settings.roster), settings.first_rank
+    size, here = len(roster.stages), settings.rank + 1
+    if called.get("world_size") == _SLURM_VARIABLES["world_size"]:
+        here = max(here, settings.world_size)
+    elif "world_size" in called and settings.world_size != size:
+        raise P2PError(
+            f"{called['world_size']} is {settings.world_size}, but {settings.roster} has {size} "
+            "stages. Unset it."
+        )
+    if first + here > size:
+        raise P2PError(
+            f"this site would run rank {first + here - 1}, but {settings.roster} has ranks 0 to "
+            f"{size - 1}. Check --first-rank, and the number of nodes."
+        )
+    rank = first + settings.rank
+    defaults = {
+        "key_file": key_path(settings.keys or settings.roster.parent / KEYS_FOLDER, rank),
+        "iroh_relay": roster.relay,
+        "iroh_port": roster.stages[rank].port,
+        # A requeued job waits for its turn as it did the first time.
+        "rejoin_timeout": settings.join_timeout,
+    }
+    unset = {name: value for name, value in defaults.items() if name not in called}
+    return unset | {"rank": rank, "world_size": size}
+
 
 def _config_values(path: str) -> dict[str, Any]:
     by_spelling = {variable(name).lower(): name for name in Settings.model_fields}
     by_spelling |= {name: name for name in Settings.model_fields}
     settings = {}
     for key, value in read_config(path).items():
-        spelt = str(key).strip().lower().replace("-", "_")
+        spelt = spelling(key)
         if spelt not in by_spelling:
-            close = difflib.get_close_matches(spelt, by_spelling, 1)
-            hint = f"Did you mean {close[0]}?" if close else "vLLM's options go under engine_args."
+            hint = suggestion(spelt, by_spelling) or "vLLM's options go under engine_args."
             raise P2PError(f"{path}: {key} is not a setting. {hint}")
         if value not in (None, ""):
             settings[by_spelling[spelt]] = value

@@ -1,10 +1,13 @@
-"""Reads the two files that hold settings: `.env` in the working folder, and `--config`."""
+"""Reads the files that hold settings: `.env` in the working folder, and `--config`."""
 
+import difflib
 import io
 import os
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+import pydantic
 import yaml
 from dotenv import dotenv_values
 
@@ -14,6 +17,8 @@ from p2p.prompts.decoding import decode
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 32
 
+M = TypeVar("M", bound=pydantic.BaseModel)
+
 
 class _Loader(yaml.SafeLoader):
     """YAML 1.1 reads 24:00:00 as a number in base 60. Here it stays the time that was meant."""
@@ -22,6 +27,18 @@ class _Loader(yaml.SafeLoader):
         if node.tag.endswith((":int", ":float")) and ":" in node.value:
             return node.value
         return super().construct_object(node, deep)
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        """YAML would let the last of two lines win in silence."""
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(
+                        problem=f"{key.value} is given twice", problem_mark=key.start_mark
+                    )
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
 
 
 def read_dotenv() -> dict[str, str]:
@@ -54,6 +71,46 @@ def read_config(path: str) -> dict[Any, Any]:
     if not isinstance(config, dict):
         raise P2PError(f"{path} must hold settings as `name: value` lines.")
     return config
+
+
+def read_model(path: str | Path, model: type[M]) -> M:
+    return parse_model(read_config(str(path)), model, path)
+
+
+def parse_model(config: Mapping[Any, Any], model: type[M], path: str | Path) -> M:
+    """A key may be spelt with dashes, and one with an empty value is not set."""
+    values = {}
+    for key, value in config.items():
+        name = spelling(key)
+        if name not in model.model_fields:
+            hint = suggestion(name, model.model_fields)
+            raise P2PError(f"{path}: {key} is not a key of this config. {hint}".strip())
+        if value not in (None, ""):
+            values[name] = value
+    try:
+        return model.model_validate(values)
+    except pydantic.ValidationError as error:
+        problem = error.errors()[0]
+        key, *inner = problem["loc"] or ("",)
+        cause = problem["msg"].removeprefix("Value error, ").rstrip(".")
+        if not key:
+            raise P2PError(f"{path}: {cause}.") from None
+        if problem["type"] == "missing" and not inner:
+            raise P2PError(f"{path}: {key} is not set, and is needed.") from None
+        value = values.get(str(key))
+        # A map or a list may hold a secret.
+        shown = "not valid" if isinstance(value, dict | list) else repr(value)[:80]
+        place = f"{key}.{inner[0]}" if inner and isinstance(value, dict) else key
+        raise P2PError(f"{path}: {place} is {shown}: {cause[:1].lower()}{cause[1:]}.") from None
+
+
+def spelling(key: object) -> str:
+    return str(key).strip().lower().replace("-", "_")
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    close = difflib.get_close_matches(name, list(known), 1)
+    return f"Did you mean {close[0]}?" if close else ""
 
 
 def _check_shape(text: str, path: str) -> None:

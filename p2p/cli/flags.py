@@ -6,6 +6,8 @@ from typing import Any
 
 from p2p.settings import DEFAULT_MODEL, Settings, load_settings
 
+_SWITCH = argparse.BooleanOptionalAction
+
 
 def add_model_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("model")
@@ -26,9 +28,9 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     add("--max-num-seqs", metavar="N", help="most requests running at once")
     add("--max-num-batched-tokens", metavar="N", help="most tokens in a step")
     add("--gpu-memory-utilization", metavar="SHARE", help="of the GPU's memory, 0 to 1")
-    add("--trust-remote-code", action="store_const", const=True, help="run the model's own code")
-    add("--enforce-eager", action="store_const", const=True, help="no compiling, no CUDA graphs")
-    add("--tensor-parallel-size", "-tp", metavar="N", help="GPUs that share this stage's layers")
+    add("--trust-remote-code", action=_SWITCH, help="run the model's own code")
+    add("--enforce-eager", action=_SWITCH, help="no compiling, no CUDA graphs")
+    add("--tensor-parallel-size", "-tp", metavar="N", help="this stage's GPUs, or auto for all")
     add(
         "--engine-arg",
         metavar="NAME=VALUE",
@@ -54,6 +56,10 @@ def add_ring_flags(parser: argparse.ArgumentParser) -> None:
     add("--relay-address", metavar="HOST:PORT", help="a port that is forwarded to the relay")
     add("--key-file", metavar="FILE", help="where the key is kept (P2P_KEY_FILE)")
     add("--rendezvous", metavar="DIR", help="a folder that all stages see (P2P_RENDEZVOUS)")
+    add("--roster", metavar="FILE", help="every stage's id, from `p2p roster init` (P2P_ROSTER)")
+    add("--keys", metavar="DIR", help="this site's keys (default: keys/ beside the roster)")
+    add("--first-rank", metavar="N", help="where this site starts on the roster; RANK is added")
+    add("--interface", metavar="NAME", help="link through this network interface alone")
     add("--join-timeout", metavar="SECONDS", help="how long to wait for the others (default: 7200)")
     add("--steps-in-flight", metavar="N", help="1 is lockstep (default: as the ring needs)")
     add("--activations", metavar="KIND", help="exact (the default), or int8 for half the bytes")

@@ -11,7 +11,7 @@ log = logging.getLogger(__name__)
 
 _SETTINGS = (
     *("rank", "world_size", "iroh_peer_id", "iroh_seed", "iroh_port", "iroh_relay"),
-    *("relay_ca", "relay_address", "key_file"),
+    *("relay_ca", "relay_address", "key_file", "interface"),
 )
 
 

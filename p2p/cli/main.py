@@ -26,6 +26,7 @@ COMMANDS = {
     "bench": "measure a pipeline beside its baselines, over emulated links or real ones",
     "selftest": "compare a split run with an unsplit one on this machine",
     "doctor": "check this machine and, run on every rank, the links between them",
+    "roster": "make the roster and keys of a pipeline that spans sites",
     "id": "print the id and ticket that this machine's stage will have",
 }
 _TEARDOWN_S = 0.2

@@ -5,7 +5,9 @@ import logging
 import os
 from typing import TYPE_CHECKING, Any
 
+from p2p import files
 from p2p.cli import flags
+from p2p.cluster.tunnel import directions
 from p2p.errors import P2PError
 from p2p.pipeline import launch, rank
 from p2p.pipeline.drain import Drain, is_requeue
@@ -29,6 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--host", help="the address to listen on (default: 127.0.0.1)")
     add("--port", help="(default: 8000)")
     add("--api-key", metavar="KEY", nargs="+", help=f"what clients must send ({_KEY_VARIABLE})")
+    add("--url-file", metavar="FILE", help="write the server's address there, for --port 0")
     add("--max-queued", metavar="N", help="waiting requests, beyond which 503 (default: 1024)")
     add("--shutdown-timeout", dest="drain_timeout", help=argparse.SUPPRESS)
     flags.add_ring_flags(parser)
@@ -70,15 +73,17 @@ def _lead(settings: Settings, others: list[str], keys: list[str]) -> None:
                 "anyone who can reach %s can use this model. Set %s or --api-key.",
                 *(listener.place, _KEY_VARIABLE),
             )
+        if settings.url_file:
+            files.replace(settings.url_file, f"http://{listener.reachable_place}\n".encode())
         start = Start(others, settings.log_level, os.getpid(), listener.socket.fileno(), keys)
         with Front(start) as front:
             options = front.engine_options() if others else {}
             if "served_model_name" not in settings.engine_options:
                 options = {"served_model_name": settings.model} | options
-            _serve(_with_options(settings, options), listener, front)
+            _serve(_with_options(settings, options), listener, front, bool(keys))
 
 
-def _serve(settings: Settings, listener: Listener, front: Front) -> None:
+def _serve(settings: Settings, listener: Listener, front: Front, has_key: bool) -> None:
     def build(leader: rank.Leader) -> "Server":
         from p2p.engine.server import Server
 
@@ -86,6 +91,9 @@ def _serve(settings: Settings, listener: Listener, front: Front) -> None:
 
     def announce(scheme: str) -> None:
         log.info("serving on %s://%s/v1, and showing the ring at /ring", scheme, listener.place)
+        if "SLURM_JOB_ID" in os.environ and not settings.url_file:
+            place = None if listener.is_local else listener.reachable_place
+            log.info("%s", directions(os.environ, scheme, listener.port, place, has_key))
 
     with launch.lead(build, settings) as server:
         listener.hand_over()

@@ -1,14 +1,19 @@
 """The command that starts one replica, on this machine or across the nodes of this job."""
 
+import json
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
+
+from p2p.errors import P2PError
 
 # -P: a folder called p2p in the job's working folder must not stand in for the package.
 P2P = (sys.executable, "-P", "-m", "p2p")
 
 _URL_FILE = "url"
+_SET_HERE = ("model", "host", "port", "url-file", "rendezvous", "rank", "world-size")
 
 
 def on_every_node(command: Sequence[str], nodes: int) -> list[str]:
@@ -21,7 +26,39 @@ def on_every_node(command: Sequence[str], nodes: int) -> list[str]:
     srun = ["srun", f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1"]
     if cpus := os.environ.get("SLURM_CPUS_PER_TASK"):  # srun does not inherit it from 22.05 on
         srun.append(f"--cpus-per-task={cpus}")
-    return [*srun, "--export=ALL", "--kill-on-bad-exit=1", "--input=none", "--", *command]
+    return [*srun, "--export=ALL", "--kill-on-bad-exit=1", "--cpu-bind=none", "--", *command]
+
+
+def serve_flags(options: Mapping[str, Any]) -> list[str]:
+    """A config's `engine_args`, as flags of `p2p serve`."""
+    flags = []
+    for key, value in options.items():
+        name = str(key).strip().lstrip("-").replace("_", "-")
+        if name in ("api-key", "hf-token"):
+            raise P2PError(
+                f"engine_args: {key} would show in the process list. Set VLLM_API_KEY or HF_TOKEN."
+            )
+        if name in _SET_HERE:
+            raise P2PError(f"engine_args: {key} is set for each replica as it starts. Remove it.")
+        if name == "tp":
+            name = "tensor-parallel-size"
+        if value is True:
+            flags.append(f"--{name}")
+        elif value is False and name == "speculate":  # YAML reads a bare `off` as false
+            flags.append("--speculate=off")
+        elif value is False:
+            flags.append(f"--no-{name}")
+        elif isinstance(value, list) and name == "layers":
+            flags.append("--layers=" + ",".join(map(str, value)))
+        elif isinstance(value, list):
+            flags += [f"--{name}", *map(_as_word, value)]
+        elif value not in (None, ""):
+            flags.append(f"--{name}={_as_word(value)}")
+    return flags
+
+
+def _as_word(value: Any) -> str:
+    return json.dumps(value, default=str) if isinstance(value, dict | list) else str(value)
 
 
 def serve_command(

@@ -9,10 +9,11 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 
 import iroh
+import psutil
 
 from p2p.link.bridge import Bridge
-from p2p.link.options import LinkError, LinkOptions
-from p2p.link.peers import Peer, is_numeric
+from p2p.link.options import LinkError, LinkOptions, is_numeric
+from p2p.link.peers import Peer
 from p2p.link.route import Route
 
 log = logging.getLogger(__name__)
@@ -53,8 +54,8 @@ class Endpoint:
                     builder.relay_mode(_own_relay(route, bridge))
                 builder.secret_key(secret)
                 builder.alpns([_alpn(options)])
-                if options.port:
-                    for address in await _bind_addresses(options.port):
+                if options.port or options.interface:
+                    for address in await _bind_addresses(options.port, _hosts(options.interface)):
                         builder.bind_addr(address)
                 inner = await builder.bind()
             except iroh.IrohError as error:
@@ -186,20 +187,40 @@ async def _look_up(address: str) -> list[str]:
     return [f"[{ip}]:{port}" if ":" in ip else f"{ip}:{port}" for ip in ips]
 
 
-async def _bind_addresses(port: int) -> list[str]:
+def _hosts(interface: str | None) -> dict[socket.AddressFamily, str]:
+    """Where to listen. A family that is left out would listen everywhere."""
+    if interface is None:
+        return {socket.AF_INET: "0.0.0.0", socket.AF_INET6: "[::]"}
+    usable = {
+        name: {
+            each.family: each.address if each.family == socket.AF_INET else f"[{each.address}]"
+            for each in reversed(addresses)
+            if each.family in (socket.AF_INET, socket.AF_INET6) and "%" not in each.address
+        }
+        for name, addresses in psutil.net_if_addrs().items()
+    }
+    if not usable.get(interface):
+        names = ", ".join(name for name, hosts in usable.items() if hosts)
+        raise LinkError(
+            f"P2P_INTERFACE is {interface!r}, but this host has addresses only on {names}."
+        )
+    return {socket.AF_INET: "127.0.0.1", socket.AF_INET6: "[::1]"} | usable[interface]
+
+
+async def _bind_addresses(port: int, hosts: dict[socket.AddressFamily, str]) -> list[str]:
     for attempt in range(int(PORT_WAIT_S * 10)):
         with suppress(LinkError):
-            return _probe_port(port)
+            return _probe_port(port, hosts)
         if attempt == 0:
             gc.collect()  # cancelled tasks of an earlier endpoint in this process may still hold it
         await asyncio.sleep(0.1)
-    return _probe_port(port)
+    return _probe_port(port, hosts)
 
 
-def _probe_port(port: int) -> list[str]:
+def _probe_port(port: int, hosts: dict[socket.AddressFamily, str]) -> list[str]:
     """Try the port first: iroh does not say why a bind failed, and a host may lack IPv6."""
     addresses = []
-    for family, host in ((socket.AF_INET, "0.0.0.0"), (socket.AF_INET6, "[::]")):
+    for family, host in hosts.items():
         try:
             with socket.socket(family, socket.SOCK_DGRAM) as probe:
                 probe.bind((host.strip("[]"), port))

@@ -61,7 +61,7 @@ def _rotate_left(word: int, bits: int) -> int:
 @contextmanager
 def stage_key(options: LinkOptions, next_id: str | None = None) -> Iterator[bytes]:
     """This stage's secret key. A key file stays locked against other stages meanwhile."""
-    if options.rendezvous:
+    if options.trusts_folder:
         if options.seed is not None or options.key_file:
             log.info("keys are fresh with P2P_RENDEZVOUS: IROH_SEED and P2P_KEY_FILE are not used")
         yield secrets.token_bytes(32)
@@ -74,7 +74,9 @@ def stage_key(options: LinkOptions, next_id: str | None = None) -> Iterator[byte
     else:
         with ExitStack() as held:
             try:
-                if options.key_file:
+                if options.roster and options.key_file:
+                    secret = _listed_key(options.key_file, options, held)
+                elif options.key_file:
                     secret = _named_key(options.key_file.expanduser(), held)
                 else:
                     secret = _default_key(options.rank, next_id, held)
@@ -84,6 +86,29 @@ def stage_key(options: LinkOptions, next_id: str | None = None) -> Iterator[byte
                     f"{error.strerror}. Set P2P_KEY_FILE to a file that you can write."
                 ) from error
             yield secret
+
+
+def new_key(path: Path) -> str:
+    """Makes a key file, and returns its id."""
+    with ExitStack() as held:
+        return id_of(_named_key(path, held))
+
+
+def _listed_key(path: Path, options: LinkOptions, held: ExitStack) -> bytes:
+    rank = options.rank
+    if not path.exists():
+        raise LinkError(
+            f"rank {rank} has no key in {path}. Copy it from where the roster was made, and check "
+            "--keys and --first-rank."
+        )
+    if (secret := _claim(path, held)) is None:
+        raise LinkError(f"rank {rank} is already running with {path}. Check --first-rank.")
+    if id_of(secret) != options.roster[rank].id:
+        raise LinkError(
+            f"{path} is not the key of rank {rank} on this roster. Copy the roster and the keys "
+            "from one `p2p roster init`."
+        )
+    return secret
 
 
 def _named_key(path: Path, held: ExitStack) -> bytes:

@@ -27,7 +27,7 @@ from p2p.link.greeting import (
 )
 from p2p.link.link import Connections
 from p2p.link.options import LinkError, LinkOptions
-from p2p.link.peers import Peer, printable
+from p2p.link.peers import Peer, given_peers, printable
 from p2p.link.rendezvous import Rendezvous
 from p2p.link.roster import Roster
 
@@ -79,9 +79,7 @@ class Meeting:
             self._seek(self._open_link(rank))
         if self._folder:
             self._seek(self._watch_folder(self._folder))
-            self._seek(self._confront_rival())
-        else:
-            self._seek(self._knock())
+        self._seek(self._confront_rival() if self._options.trusts_folder else self._knock())
         try:
             await self._wait(timeout_s)
             if self._fault:
@@ -129,10 +127,10 @@ class Meeting:
     def _giving_up(self, awaited: str) -> str:
         options, again = self._options, "re" * self._again
         waited_s = options.rejoin_timeout_s if again else options.join_timeout_s
+        way = "roster" if options.roster else "IROH_PEER_ID or P2P_RENDEZVOUS"
         return (
             f"rank {options.rank} gave up after {waited_s:g} s of waiting for {awaited}. Check "
-            "that every stage is running, with the right IROH_PEER_ID or P2P_RENDEZVOUS, or raise "
-            f"the {again}join timeout."
+            f"that every stage is running, with the right {way}, or raise the {again}join timeout."
         )
 
     def _awaited(self) -> str:
@@ -221,12 +219,16 @@ class Meeting:
             await self._ask(connection, rank)
 
     async def _watch_folder(self, folder: Rendezvous) -> None:
-        pause_s = 0.02
+        pause_s, listed = 0.02, given_peers(self._options)
         while True:
             found = await asyncio.to_thread(folder.exchange, self._endpoint.describe())
             for rank, peer in found.items():
-                if peer.id != self._id:
+                if peer.id == self._id:
+                    continue
+                if not listed:
                     self.roster.given[rank] = peer
+                elif rank in listed and listed[rank].id == peer.id:
+                    self.roster.given[rank] = peer.merged(listed[rank])
             # The stage that we follow may have been killed, and a new one started in its place.
             following, named = self._following, self.roster.given.get(self._options.next_rank)
             if following and named and id_at(following) != named.id:
@@ -357,10 +359,13 @@ class Meeting:
     def _note_stranger(self, caller: str, question: Greeting) -> None:
         """A stranger cannot stop this stage, but it may be a stage that was set up wrongly."""
         question.fault = None
-        listed = None if self._folder else self.roster.given.get(question.rank)
+        options = self._options
+        listed = None if options.trusts_folder else self.roster.given.get(question.rank)
         problem = greeting.disagreement(self._greeting(), question, None)
         if listed and not problem:
-            problem = f"it says it is rank {question.rank}, but IROH_PEER_ID has {listed.id}."
+            problem = (
+                f"it says it is rank {question.rank}, but {options.listed_by} has {listed.id}."
+            )
         if problem:
             self._warn(f"ignoring a call from {caller}: {problem}")
 

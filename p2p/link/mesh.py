@@ -16,7 +16,7 @@ from p2p.link.identity import id_of, stage_key
 from p2p.link.link import CLOSED_CLEANLY, Connections, Link, LinkStatus, OnFrame, OnLost
 from p2p.link.meeting import LINGER_S, Meeting
 from p2p.link.options import LinkError, LinkOptions
-from p2p.link.peers import Peer, check_own_id, parse_peers
+from p2p.link.peers import Peer, check_own_id, given_peers, parse_peers
 from p2p.link.priority import wake_promptly
 from p2p.link.terminal import Terminal, open_terminal
 
@@ -90,8 +90,7 @@ class Mesh:
         options = self._options
         if options.world_size == 1:
             return
-        typed = (options.peers or "").strip()
-        given = parse_peers(typed, options) if typed else {}
+        given = given_peers(options)
         next_id = given[options.next_rank].id if given else None
         secret = self._held.enter_context(stage_key(options, next_id))
         check_own_id(given, id_of(secret), options.rank)

@@ -1,18 +1,35 @@
 """How a stage finds the others. Plain values, so that settings can be checked without iroh."""
 
+import ipaddress
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import urlsplit
+
+import msgspec
 
 from p2p.errors import P2PError
 
 MAX_WORLD_SIZE = 256
 # iroh keeps 10 MB in flight on a connection at most, and a lost packet slows only its own.
 RING_CONNECTIONS = 4
+MAX_ADDRESSES = 32
+_HOST_AND_PORT = re.compile(r"(\[[0-9A-Fa-f:.]+(%\d+)?\]|[\w-]{1,63}(\.[\w-]{1,63})*\.?):(\d{1,5})")
 
 
 class LinkError(P2PError):
     """The stages cannot meet."""
+
+
+class Listed(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """A stage on a roster. It may be at any of its addresses."""
+
+    id: str
+    addresses: tuple[str, ...] = ()
+
+    @property
+    def port(self) -> int:
+        return int(self.addresses[0].rpartition(":")[2]) if self.addresses else 0
 
 
 @dataclass(frozen=True)
@@ -28,6 +45,8 @@ class LinkOptions:
     relay_ca: Path | None = None  # P2P_RELAY_CA
     relay_address: str | None = None  # P2P_RELAY_ADDRESS
     rendezvous: Path | None = None  # P2P_RENDEZVOUS
+    roster: tuple[Listed, ...] = ()  # P2P_ROSTER, in rank order
+    interface: str | None = None  # P2P_INTERFACE
     join_timeout_s: float = 7200
     silence_timeout_s: float = 10
     rejoin_timeout_s: float = 0  # 0 ends the run when a stage is lost
@@ -64,6 +83,15 @@ class LinkOptions:
         return typed.lower() if typed.isalpha() else typed
 
     @property
+    def trusts_folder(self) -> bool:
+        """Whether the rendezvous folder says who the stages are, and not only where."""
+        return self.rendezvous is not None and not self.roster
+
+    @property
+    def listed_by(self) -> str:
+        return "the roster" if self.roster else "IROH_PEER_ID"
+
+    @property
     def next_rank(self) -> int:
         return (self.rank + 1) % self.world_size
 
@@ -85,6 +113,21 @@ class LinkOptions:
         if self.rank == 0:
             return {rank for rank in self.linked_ranks if rank == 1 or rank != last}
         return {self.next_rank} if last > 1 else set()
+
+
+def is_numeric(address: str) -> bool:
+    try:
+        ipaddress.ip_address(address.rpartition(":")[0].strip("[]"))
+    except ValueError:
+        return False
+    return True
+
+
+def is_address(text: str) -> bool:
+    """HOST:PORT."""
+    match = _HOST_AND_PORT.fullmatch(text)
+    looks_numeric = text.startswith("[") or re.fullmatch(r"[\d.:]+", text)
+    return bool(match and 0 < int(match[4]) < 2**16 and (is_numeric(text) or not looks_numeric))
 
 
 def is_relay_url(text: str) -> bool:

@@ -1,17 +1,13 @@
 """Who a stage is and where it listens, and the ways in which people write that down."""
 
-import ipaddress
-import re
 from typing import Annotated
 
 import iroh
 import msgspec
 
-from p2p.link.options import LinkError, LinkOptions
+from p2p.link.options import MAX_ADDRESSES, LinkError, LinkOptions, is_address
 
-MAX_ADDRESSES = 32
 QUOTES = "\"'`\u2018\u2019\u201c\u201d"
-HOST_AND_PORT = re.compile(r"(\[[0-9A-Fa-f:.]+(%\d+)?\]|[\w-]{1,63}(\.[\w-]{1,63})*\.?):(\d{1,5})")
 
 Address = Annotated[str, msgspec.Meta(max_length=300)]
 
@@ -49,12 +45,12 @@ def printable(text: str) -> str:
     return "".join(letter if letter.isprintable() else "?" for letter in text)
 
 
-def is_numeric(address: str) -> bool:
-    try:
-        ipaddress.ip_address(address.rpartition(":")[0].strip("[]"))
-    except ValueError:
-        return False
-    return True
+def given_peers(options: LinkOptions) -> dict[int, Peer]:
+    """The stages that the user has named, by rank."""
+    if options.roster:
+        return {rank: Peer(each.id, each.addresses) for rank, each in enumerate(options.roster)}
+    typed = (options.peers or "").strip()
+    return parse_peers(typed, options) if typed else {}
 
 
 def parse_peers(typed: str, options: LinkOptions) -> dict[int, Peer]:
@@ -110,9 +106,7 @@ def _parse_peer(word: str) -> Peer:
         ) from None
     if not at:
         return peer
-    match = HOST_AND_PORT.fullmatch(address)
-    looks_numeric = address.startswith("[") or re.fullmatch(r"[\d.:]+", address)
-    if not match or not 0 < int(match[4]) < 2**16 or (looks_numeric and not is_numeric(address)):
+    if not is_address(address):
         raise LinkError(
             f"IROH_PEER_ID: {address[:80]!r} is not HOST:PORT. Write node7:4000, 10.0.0.7:4000 "
             "or [fd00::7]:4000, with that stage's IROH_PORT."

@@ -8,7 +8,7 @@ from dataclasses import replace
 from p2p.link.endpoint import Endpoint
 from p2p.link.identity import id_of, stage_key
 from p2p.link.options import LinkError, LinkOptions
-from p2p.link.peers import Peer, parse_peers
+from p2p.link.peers import Peer, given_peers
 from p2p.link.route import Route
 
 
@@ -33,7 +33,7 @@ def reached_relay(options: LinkOptions) -> str | None:
     """The relay that takes this stage. The user's own may admit listed ids alone."""
     options = replace(options, port=0)
     relay = look_around(options).relay
-    if relay or options.relay_mode == "default" or options.rendezvous:
+    if relay or options.relay_mode == "default" or options.trusts_folder:
         return relay
     with _own_key(options) as secret:
         return look_around(options, secret).relay
@@ -41,7 +41,7 @@ def reached_relay(options: LinkOptions) -> str | None:
 
 def lasting_identity(options: LinkOptions) -> Peer:
     """The stage that these options start, with only what will still be true when it runs."""
-    if options.rendezvous:
+    if options.trusts_folder:
         raise LinkError(
             "with P2P_RENDEZVOUS a stage has a fresh id on each start, and the stages find each "
             "other through the folder. Unset it to get an id that lasts."
@@ -56,5 +56,5 @@ def lasting_identity(options: LinkOptions) -> Peer:
 
 
 def _own_key(options: LinkOptions) -> AbstractContextManager[bytes]:
-    typed = (options.peers or "").strip()
-    return stage_key(options, parse_peers(typed, options)[options.next_rank].id if typed else None)
+    given = given_peers(options)
+    return stage_key(options, given[options.next_rank].id if given else None)

@@ -53,11 +53,11 @@ class Roster:
 
     def conflict(self) -> str | None:
         """Where the user's list of all stages differs from the ring as it is."""
-        if not self._options.rendezvous:
+        if not self._options.trusts_folder:
             for rank, peer in self.learned().items():
                 if rank in self.given and self.given[rank].id != peer.id:
                     return (
-                        f"IROH_PEER_ID differs: rank {self._options.rank} lists "
+                        f"{self._options.listed_by} differs: rank {self._options.rank} lists "
                         f"{self.given[rank].id} as rank {rank}, but rank "
                         f"{(rank - 1) % self._options.world_size} has {peer.id}. "
                         "Give every stage the same list."

@@ -42,6 +42,12 @@ class Listener:
         host = f"[{self._address}]" if ":" in self._address else self._address
         return f"{host}:{self.port}"
 
+    @property
+    def reachable_place(self) -> str:
+        """As a client would write it, which is by name if the server listens everywhere."""
+        everywhere = ipaddress.ip_address(self._address).is_unspecified
+        return f"{socket.gethostname()}:{self.port}" if everywhere else self.place
+
     def hand_over(self) -> None:
         """Leave the socket to the process that inherited it."""
         self._handed_over.set()
