@@ -1,0 +1,71 @@
+"""What the readers of all formats have in common."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from blake3 import blake3
+
+from p2p.errors import P2PError
+
+MARK_EVERY = 1024
+
+# The number of a row's line, or of the row where there are no lines, and what `parse` takes.
+Record = tuple[int, Any]
+
+
+class Mark(NamedTuple):
+    """A row at which reading can start. Only its source can interpret `line` and `offset`."""
+
+    position: int = 0
+    line: int = 0
+    offset: str = ""
+
+
+class Source(ABC):
+    """Cutting out a record is cheap and parsing it is not, so the two are separate steps."""
+
+    name: str
+    files: list[Path]
+    # What, besides the bytes of the files, decides which rows are read.
+    options: dict[str, Any]
+    # A table gives each object the keys of all objects in its column, with nulls for values.
+    pads_with_nulls = False
+
+    @abstractmethod
+    def read(
+        self, start: Mark, columns: Collection[str] | None = None, marks: list[Mark] | None = None
+    ) -> Iterator[Record]:
+        """The records from `start` on. They may lack all but `columns`. Adds to `marks`."""
+
+    @abstractmethod
+    def parse(self, raw: Any) -> dict[str, Any]:
+        """A record's row, as a new object, or BadValue."""
+
+    def place(self, number: int) -> str:
+        return f"{self.name} line {number}"
+
+    def stamp(self) -> list[tuple[int, int, int]]:
+        """Differs whenever the content does, and sometimes when it does not."""
+        try:
+            stats = [file.stat() for file in self.files]
+        except OSError as error:
+            raise unreadable(error.filename, error) from None
+        return [(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats]
+
+    def content_digest(self) -> str:
+        digest = blake3()
+        for path in self.files:
+            try:
+                with path.open("rb") as file:
+                    while chunk := file.read(1 << 20):
+                        digest.update(chunk)
+            except OSError as error:
+                raise unreadable(path, error) from None
+        return digest.hexdigest()
+
+
+def unreadable(path: object, error: Exception) -> P2PError:
+    cause = getattr(error, "strerror", None) or str(error).strip().partition("\n")[0]
+    return P2PError(f"cannot read {path}: {cause.rstrip('.')}.")
