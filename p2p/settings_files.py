@@ -101,7 +101,7 @@ def parse_model(config: Mapping[Any, Any], model: type[M], path: str | Path) -> 
         # A map or a list may hold a secret.
         shown = "not valid" if isinstance(value, dict | list) else repr(value)[:80]
         place = f"{key}.{inner[0]}" if inner and isinstance(value, dict) else key
-        raise P2PError(f"{path}: {place} is {shown}: {cause[:1].lower()}{cause[1:]}.") from None
+        raise P2PError(f"{path}: {place} is {shown}: {cause}.") from None
 
 
 def spelling(key: object) -> str:

@@ -1,5 +1,6 @@
 """Downloads the test models, then takes the whole run off the network."""
 
+import functools
 import sys
 
 import pytest
@@ -39,6 +40,19 @@ def smol(pytestconfig):
 def gpt2(pytestconfig):
     """The folder of GPT-2."""
     return pytestconfig.stash[FOLDERS][GPT2]
+
+
+@pytest.fixture(scope="session")
+def model(tmp_path_factory, smol, gpt2):
+    """The folder of a real model, or of a tiny random one, by name."""
+    from tests.support import checkpoints
+
+    @functools.cache
+    def folder(kind):
+        real = {"smol": smol, "gpt2": gpt2}
+        return real.get(kind) or checkpoints.build(kind, tmp_path_factory.mktemp(kind))
+
+    return folder
 
 
 @pytest.fixture(scope="session")

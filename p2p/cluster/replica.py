@@ -26,6 +26,8 @@ def on_every_node(command: Sequence[str], nodes: int) -> list[str]:
     srun = ["srun", f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1"]
     if cpus := os.environ.get("SLURM_CPUS_PER_TASK"):  # srun does not inherit it from 22.05 on
         srun.append(f"--cpus-per-task={cpus}")
+    if gpus := os.environ.get("SLURM_GPUS_ON_NODE"):  # nor the GPUs that --exclusive brought
+        srun.append(f"--gres=gpu:{gpus}")
     return [*srun, "--export=ALL", "--kill-on-bad-exit=1", "--cpu-bind=none", "--", *command]
 
 

@@ -66,8 +66,9 @@ def test_each_node_runs_one_task_with_all_that_the_job_has_there(slurm, tmp_path
         "print(os.environ['SLURMD_NODENAME'], flush=True); "
         f"subprocess.run(on_every_node(['sh', '-c', {task!r}], 2), check=True)"
     )
-    resources = Resources(gres_per_node="gpu:2", cpus_per_node=3)
+    resources = Resources(cpus_per_node=3, additional_sbatch_args={"--exclusive": None})
     job = submit(tmp_path, resources, [sys.executable, "-c", start], nodes=2)
     assert slurm.ending(job) == "COMPLETED"
-    first, *lines = (tmp_path / f"{job}.log").read_text().splitlines()
+    log = (tmp_path / f"{job}.log").read_text()
+    first, *lines = [line for line in log.splitlines() if not line.startswith("srun:")]
     assert (first, sorted(lines)) == ("n1", ["0 n1 0,1 3", "1 n2 0,1 3"])

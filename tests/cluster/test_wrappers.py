@@ -1,0 +1,56 @@
+import json
+import re
+import subprocess
+
+import openai
+import pytest
+
+from tests.cluster.wrappers import Job
+from tests.support import reference
+
+pytestmark = pytest.mark.slurm
+
+
+def test_a_model_is_cut_on_a_compute_node(slurm, tmp_path, model):
+    folder, target = tmp_path / "a b $c", "it's $HOME"
+    arguments = ["--model", model("llama"), "--num-shards", 2, "--local-dir", target]
+    job = Job(slurm, folder, "shard", *arguments)
+    assert job.ending() == "COMPLETED", job.log
+    assert job.log.startswith(f"job {job.id}, start 1, on n1\n")
+    assert "node n1: 4 CPUs, GPUs none" in job.log
+    assert sorted(path.name for path in (folder / target).iterdir()) == ["shard_0", "shard_1"]
+
+
+def test_a_mistake_at_one_rank_ends_the_job_with_its_cause(slurm, tmp_path, model):
+    arguments = ["--model", model("llama"), "--prompt-file", "absent.jsonl"]
+    job = Job(slurm, tmp_path, "generate", *arguments, options=["-N", 2])
+    assert job.ending() == "FAILED"
+    assert "cannot read the prompt file absent.jsonl" in job.log
+    assert "node n1: 4 CPUs, GPUs 0,1" in job.log and "node n2: 4 CPUs, GPUs 0,1" in job.log
+    assert not list(tmp_path.glob(".p2p-*"))
+
+
+@pytest.mark.slow
+def test_a_server_on_two_nodes_says_how_to_reach_it(slurm, tmp_path, model):
+    env = {"VLLM_API_KEY": "a-secret-key", "RANK": 5}
+    arguments = ["--model", model("llama"), "--dtype", "float32", "--port", 0]
+    job = Job(slurm, tmp_path, "serve", *arguments, options=["-N", 2], env=env)
+    job.wait_for("curl ")
+    assert "healthy on node n1" in job.log and "[rank 1]" in job.log
+    port, place = re.search(r"ssh -N -L (\d+):(\S+) root@\S+\n", job.log).groups()
+    assert place == f"localhost:{port}"
+
+    curl = re.search(r"curl .*", job.log)[0]
+    printed = subprocess.check_output(["sh", "-c", curl], env={"VLLM_API_KEY": "a-secret-key"})
+    assert json.loads(printed)["usage"]["completion_tokens"] > 0
+    client = openai.OpenAI(base_url=f"http://{place}/v1", api_key="a-secret-key")
+    request = {"prompt": "the rain", "max_tokens": 8, "temperature": 0}
+    answer = client.completions.create(
+        model=str(model("llama")), **request, extra_body={"return_token_ids": True}
+    )
+    assert answer.choices[0].token_ids == reference.greedy(model("llama"), "the rain", 8)
+
+    assert "a-secret-key" not in job.log + slurm.run("ps", "-eww", "-o", "args")
+    slurm.run("scancel", job.id)
+    assert job.ending() == "CANCELLED"
+    assert f"serve --model {model('llama')}" not in slurm.run("ps", "-eww", "-o", "args")
