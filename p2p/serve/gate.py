@@ -1,6 +1,5 @@
 """What every request passes before vLLM sees it: the key, the ring's health, and the limits."""
 
-import hmac
 from collections.abc import Callable, Sequence
 
 from starlette.datastructures import Headers
@@ -9,16 +8,12 @@ from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from p2p.ring.status import RingStatus
-
-RETRY_AFTER_S = 5
-MAX_BODY_BYTES = 32 * 2**20
+from p2p.serve import refusals
+from p2p.serve.refusals import MAX_BODY_BYTES, TOO_LARGE
 
 _HEALTH = ("/health", "/ping")
 # vLLM's own check covers /v1, and leaves /invocations and /tokenize open.
 _OPEN = (*_HEALTH, "/metrics", "/ring")
-_POOLING = ("embeddings", "embed", "pooling", "classify", "score", "rerank")
-_KINDS = {400: "BadRequestError", 401: "AuthenticationError", 413: "BadRequestError"}
-_TOO_LARGE = f"a request may be {MAX_BODY_BYTES // 2**20} MiB long at most."
 
 
 class Gate:
@@ -31,7 +26,7 @@ class Gate:
         most_queued: int,
     ) -> None:
         self._app, self._latest = app, latest
-        self._keys = [key.encode() for key in keys]
+        self._keys = keys
         self._most_running, self._most_queued = most_running, most_queued
         self._open = 0
         self._held: set[int] = set()  # those of them that came since the ring last ran
@@ -58,17 +53,17 @@ class Gate:
         if path in _HEALTH and status.state != "ready":
             lost = [stage.rank for stage in status.stages if not stage.reachable]
             body = {"status": status.state, "reason": status.reason, "unreachable": lost}
-            return JSONResponse(body, 503, {"Retry-After": str(RETRY_AFTER_S)})
-        if path not in _OPEN and not self._has_key(headers):
-            return _error(401, "send this server's API key as `Authorization: Bearer KEY`.")
+            return JSONResponse(body, 503, refusals.headers(503))
+        if path not in _OPEN and not refusals.has_key(headers.get("authorization"), self._keys):
+            return _error(401, refusals.NO_KEY)
         if scope["method"] != "POST":
             return None
-        if path.rpartition("/")[2] in _POOLING:
-            return _error(400, "this server generates text. It has no embeddings or scores.")
+        if refusals.is_pooling(path):
+            return _error(400, refusals.NO_POOLING)
         if (length := headers.get("content-length", "")).isdecimal() and int(
             length
         ) > MAX_BODY_BYTES:
-            return _error(413, _TOO_LARGE)
+            return _error(413, TOO_LARGE)
         if status.state == "ready":
             self._held.clear()
         elif len(self._held) >= self._most_queued:
@@ -78,11 +73,6 @@ class Gate:
         if self._open >= self._most_running + self._most_queued:
             return _error(503, f"the queue is full: {self._open} requests are open.")
         return None
-
-    def _has_key(self, headers: Headers) -> bool:
-        scheme, _, given = headers.get("authorization", "").partition(" ")
-        matches = [hmac.compare_digest(given.encode("latin-1"), key) for key in self._keys]
-        return not self._keys or (scheme.lower() == "bearer" and any(matches))
 
 
 def _bounded(receive: Receive) -> Receive:
@@ -94,13 +84,11 @@ def _bounded(receive: Receive) -> Receive:
         message = await receive()
         size += len(message.get("body", b""))
         if size > MAX_BODY_BYTES:
-            raise HTTPException(413, _TOO_LARGE)
+            raise HTTPException(413, TOO_LARGE)
         return message
 
     return counting
 
 
 def _error(code: int, message: str) -> Response:
-    error = {"message": message, "type": _KINDS.get(code, "ServiceUnavailable"), "code": code}
-    headers = {"Retry-After": str(RETRY_AFTER_S)} if code == 503 else None
-    return JSONResponse({"error": error}, code, headers)
+    return JSONResponse(refusals.body(code, message), code, refusals.headers(code))

@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Self
 
 from p2p.errors import P2PError
-from p2p.serve.gate import RETRY_AFTER_S
+from p2p.serve import refusals
 
 _BACKLOG = 2048
 _LOOK_S = 0.05
@@ -55,10 +55,9 @@ class Listener:
         self.socket.close()
 
     def _turn_away(self) -> None:
-        error = {"message": "the server is starting.", "type": "ServiceUnavailable", "code": 503}
-        body = json.dumps({"status": "starting", "error": error})
+        body = json.dumps({"status": "starting"} | refusals.body(503, "the server is starting."))
         response = (
-            f"HTTP/1.1 503 Service Unavailable\r\nRetry-After: {RETRY_AFTER_S}\r\n"
+            f"HTTP/1.1 503 Service Unavailable\r\nRetry-After: {refusals.RETRY_AFTER_S}\r\n"
             f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n"
             f"Connection: close\r\n\r\n{body}"
         ).encode()
