@@ -50,6 +50,15 @@ class Limits:
 
 
 @dataclass(frozen=True)
+class Tracking:
+    """Where Weights & Biases files a worker's run."""
+
+    group: str
+    project: str | None = None
+    entity: str | None = None
+
+
+@dataclass(frozen=True)
 class Job:
     data: Data
     output_dir: Path
@@ -61,3 +70,4 @@ class Job:
     replicate: bool = False  # every part runs all rows, with a seed of its own
     retry_failed: bool = False
     progress_file: Path | None = None
+    tracking: Tracking | None = None

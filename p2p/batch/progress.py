@@ -40,6 +40,7 @@ class Progress(msgspec.Struct, kw_only=True):
     completion_tokens: int = 0
     working_s: float = 0  # spent sending requests
     starting_s: float = 0  # the latest wait for the server
+    idle_attempts: int = 0  # in a row, that a signal stopped before they finished a row
     rows_per_s: float = 0  # lately
     completion_tokens_per_s: float = 0
     # (Unix time, rows finished, completion tokens), thinned to at most 200.

@@ -1,0 +1,156 @@
+"""Results as Parquet files, with a journal for those that came since the last checkpoint.
+
+A checkpoint replaces the part's last file with one that has the journal's rows too, until that
+file is full. It takes one rename, so the folder never holds a row twice or half a file.
+"""
+
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from p2p.batch.worker import columns, disk, records
+from p2p.batch.worker.layout import Layout
+from p2p.batch.worker.records import Result, Seen
+from p2p.errors import P2PError
+
+FULL_ROWS = 100_000
+FULL_BYTES = 64 * 2**20  # in memory
+_CHECKPOINT_S = 60
+_JOURNAL_BYTES = 16 * 2**20  # at which a checkpoint comes sooner
+_BATCH_ROWS = 1024
+
+
+def read(layout: Layout) -> Iterator[Result]:
+    """A row may come twice, from a file and from the journal that went into it."""
+    with ExitStack() as stack:
+        # Journals first: one that is gone by now is in the files.
+        journals = []
+        for path in layout.journals():
+            with suppress(FileNotFoundError):
+                journals.append(stack.enter_context(path.open("rb")))
+        for path in layout.tables():
+            with suppress(FileNotFoundError):
+                yield from _results(path)
+        for file in journals:
+            yield from (result for _, result in records.from_lines(file) if result)
+
+
+def _results(path: Path, names: list[str] | None = None) -> Iterator[Result]:
+    try:
+        with pq.ParquetFile(path) as file:
+            for batch in file.iter_batches(_BATCH_ROWS, columns=names):
+                yield from map(columns.to_result, batch.to_pylist())
+    except (pa.ArrowException, KeyError):
+        raise P2PError(
+            f"{path} is damaged, or not from `p2p batch`. Remove it, and its rows run again."
+        ) from None
+
+
+class ParquetStore:
+    def __init__(self, layout: Layout, id_type: type) -> None:
+        self._layout, self._id_type = layout, id_type
+        self._journal: disk.Appender | None = None
+        self._journals = 0
+        self._swap = threading.Lock()
+        self._last = 0  # the number of the file that takes new rows
+        self._wait_s, self._saved_at = 1.0, time.monotonic()
+
+    def recover(self, take: Callable[[Result], bool], drop_errors: bool) -> None:
+        """Offers each result to `take`, and leaves no journal."""
+        saved, with_errors = Seen(), set()
+
+        def offer(result: Result) -> bool:
+            is_wanted = not (drop_errors and result.error)
+            return saved.add(result.index) and is_wanted and take(result)
+
+        for path in self._layout.tables():
+            self._last = int(path.stem[-6:])
+            for result in _results(path, columns.WITHOUT_RESPONSE):
+                if not offer(result) and result.error:
+                    with_errors.add(path)
+        # Before errors leave the files, or a kill would bring them back from a journal.
+        for path in self._layout.journals():
+            self._fold(path, offer)
+        for path in with_errors:
+            table = self._read(path)
+            self._write(path, table.filter(table["error"].is_null()))
+
+    def add(self, result: Result) -> None:
+        with self._swap:
+            if self._journal is None:
+                self._journals += 1
+                self._journal = disk.Appender(self._layout.journal(self._journals))
+            self._journal.add(records.to_line(result))
+
+    def checkpoint(self) -> None:
+        """Another thread may call this while results are added."""
+        if journal := self._journal:
+            is_due = time.monotonic() - self._saved_at >= self._wait_s
+            if is_due or journal.size >= _JOURNAL_BYTES:
+                self._wait_s = min(2 * self._wait_s, _CHECKPOINT_S)
+                self.close()
+            else:
+                journal.sync()
+
+    def close(self) -> None:
+        with self._swap:
+            journal, self._journal = self._journal, None
+        if journal:
+            journal.close()
+            self._fold(journal.path, lambda _: True)
+            self._saved_at = time.monotonic()
+
+    def _fold(self, journal: Path, is_new: Callable[[Result], bool]) -> None:
+        tables: list[pa.Table] = []
+        with journal.open("rb") as file:
+            for results in _batches(records.from_lines(file), is_new):
+                tables.append(columns.to_table(results, self._layout.part, self._id_type))
+                if _is_full(*tables):
+                    self._extend(tables)
+                    tables = []
+        if tables:
+            self._extend(tables)
+        journal.unlink()
+
+    def _extend(self, tables: list[pa.Table]) -> None:
+        path = self._layout.table(self._last)
+        table = pa.concat_tables([self._read(path), *tables] if path.exists() else tables)
+        self._write(path, table)
+        if _is_full(table):
+            self._last += 1
+
+    def _read(self, path: Path) -> pa.Table:
+        with pq.ParquetFile(path) as file:
+            return file.read(use_threads=False).cast(columns.schema(self._id_type))
+
+    def _write(self, path: Path, table: pa.Table) -> None:
+        if not table.num_rows:  # `datasets` cannot read a file with no rows.
+            path.unlink()
+            return
+        with disk.replacing(path, self._layout.own("draft")) as file:
+            pq.write_table(table, file, compression="zstd", row_group_size=16 * _BATCH_ROWS)
+
+
+def _is_full(*tables: pa.Table) -> bool:
+    rows, size = sum(each.num_rows for each in tables), sum(each.nbytes for each in tables)
+    return rows >= FULL_ROWS or size >= FULL_BYTES
+
+
+def _batches(
+    lines: Iterator[tuple[bytes, Result | None]], is_new: Callable[[Result], bool]
+) -> Iterator[list[Result]]:
+    batch, size = [], 0
+    for line, result in lines:
+        if result and is_new(result):
+            batch.append(result)
+            size += len(line)
+            if size >= 2**20:
+                yield batch
+                batch, size = [], 0
+    if batch:
+        yield batch

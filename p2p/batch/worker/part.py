@@ -1,0 +1,122 @@
+"""A worker's rows, and all that is saved about them."""
+
+import logging
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from p2p.batch.data.rows import Row, Rows
+from p2p.batch.job import Job
+from p2p.batch.worker import disk, manifest
+from p2p.batch.worker.claim import Claim
+from p2p.batch.worker.jsonl_store import JsonlStore
+from p2p.batch.worker.layout import Layout
+from p2p.batch.worker.records import Result
+from p2p.batch.worker.report import Report
+
+if TYPE_CHECKING:
+    from p2p.batch.worker.parquet_store import ParquetStore
+
+log = logging.getLogger(__name__)
+
+LARGE_INPUT_BYTES = 64 * 2**20
+
+
+class Part:
+    def __init__(self, job: Job, layout: Layout, rows: Rows, claim: Claim) -> None:
+        self.job, self.layout, self._rows, self._claim = job, layout, rows, claim
+        self._share = (0, 1) if job.replicate else (job.part, job.parts)
+        self.report = Report(job, layout)
+        self.report.progress.rows = self._total = rows.count(*self._share)
+        self._store = _store(layout, rows.id_type)
+        self._recovered: int | None = None  # rows, once all have been counted
+
+    @property
+    def rows_left(self) -> int:
+        return self._total - self.report.count
+
+    def requests(self, skip: Callable[[int], bool]) -> Iterator[Row]:
+        return self._rows.requests(*self._share, skip)
+
+    def recover(self) -> None:
+        """Counts the results so far, and mends what a kill left."""
+        earlier = self.report.earlier
+        if self.job.retry_failed and earlier.failed:  # A kill in the rewrite must not leave `done`.
+            self.report.save(msgspec.structs.replace(earlier, state="starting"))
+        self._store.recover(self.report.take, self.job.retry_failed)
+        self._recovered = self.report.count
+        if self._recovered and self.rows_left:
+            log.info("resuming: %d of %d rows are left.", self.rows_left, self._total)
+
+    def begin(self) -> None:
+        """Binds the folder to this job. Up to here, a mistyped model costs no folder."""
+        manifest.keep(self.layout, manifest.of(self.job, self._rows))
+        if self.job.part == 0:
+            sample = self.layout.beside_results("input_sampled.jsonl")
+            if self.job.data.num_samples and not sample.exists():
+                self._rows.save_sample(sample)
+            if self.layout.format == "jsonl":
+                self._keep_input(Path(self.job.data.path).expanduser())
+
+    def add(self, result: Result) -> None:
+        self._claim.check()
+        self._store.add(result)
+        self.report.take(result)
+
+    def checkpoint(self) -> None:
+        """Another thread may call this while results are added."""
+        self._claim.check()
+        self._store.checkpoint()
+        self.report.save(self.report.progress)
+
+    def close(self) -> None:
+        self._claim.check()
+        self._store.close()
+
+    def end(self, error: str | None = None) -> None:
+        is_counted = self._recovered is not None
+        last = self.report.progress if is_counted else self.report.earlier
+        is_done = is_counted and not self.rows_left
+        last.state = "crashed" if error else "done" if is_done else "stopped"
+        last.error = error
+        if self._recovered not in (None, self.report.count) or is_done:
+            last.idle_attempts = 0
+        elif not error:
+            last.idle_attempts += 1
+        self.report.progress = last
+        if not self._total:  # More workers than rows: a reader still finds every rank's file.
+            self.begin()
+            if self.layout.format == "jsonl":
+                self.layout.results.touch()
+        try:
+            if is_counted and (self.report.count or is_done):
+                self.report.save_metadata()
+        finally:
+            self.report.save(last)
+
+    def _keep_input(self, source: Path) -> None:
+        copy = (
+            self.layout.folder
+            / f"input{''.join(source.suffixes[-2 if source.suffix == '.gz' else -1 :])}"
+        )
+        if os.path.lexists(copy) or not os.path.isfile(source):  # noqa: PTH113
+            return
+        if source.stat().st_size >= LARGE_INPUT_BYTES:
+            with suppress(OSError):  # Some file systems have no links.
+                copy.symlink_to(source.resolve())
+            return
+        with source.open("rb") as old, disk.replacing(copy, self.layout.own("draft")) as new:
+            shutil.copyfileobj(old, new)
+
+
+def _store(layout: Layout, id_type: type) -> "JsonlStore | ParquetStore":
+    if layout.format == "jsonl":
+        return JsonlStore(layout)
+    from p2p.batch.worker.parquet_store import ParquetStore
+
+    return ParquetStore(layout, id_type)

@@ -1,0 +1,179 @@
+"""Sends the rows, some at a time, and decides whose fault a failure is."""
+
+import asyncio
+import logging
+import random
+import resource
+import time
+import zlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import msgspec
+
+from p2p.batch.data.rows import Row
+from p2p.batch.job import Job
+from p2p.batch.worker import tokens
+from p2p.batch.worker.client import Client, Reply, Verdict
+from p2p.batch.worker.records import Result, failure
+from p2p.batch.worker.stop import Stop
+from p2p.errors import P2PError
+
+log = logging.getLogger(__name__)
+
+FIRST_BACKOFF_S = 1.0
+_LONGEST_BACKOFF_S = 30
+_SPARE_FILES = 128
+_SHOWN_FAILURES = 10
+_SEEDS = 2**31
+_PROBES: dict[str, dict[str, Any]] = {
+    "/chat/completions": {"messages": [{"role": "user", "content": "Hello"}]},
+    "/completions": {"prompt": "Hello"},
+}
+
+
+class ServerFault(P2PError):
+    """The rows that were open stay unfinished."""
+
+
+def seed_of(job: Job) -> int | None:
+    """The seed of a worker that runs all rows."""
+    if not job.replicate:
+        return None
+    return zlib.crc32(f"{job.data.sample_seed} {job.part}".encode()) % _SEEDS
+
+
+class Sender:
+    def __init__(
+        self,
+        job: Job,
+        client: Client,
+        tokenizer: tokens.Tokenizer | None,
+        stop: Stop,
+        keep: Callable[[Result], None],
+    ) -> None:
+        self._limits, self._model, self._seed = job.limits, job.data.model, seed_of(job)
+        self._client, self._tokenizer, self._stop, self._keep = client, tokenizer, stop, keep
+        self._failures_in_a_row = self._failures_shown = 0
+        self._answered_at = time.monotonic()
+
+    async def send(self, rows: Iterator[Row], connections: int) -> None:
+        """Returns when all have a result, or after a signal when no request is open."""
+        lanes = [asyncio.create_task(self._lane(rows)) for _ in range(_allowed(connections))]
+        try:
+            await asyncio.gather(*lanes)
+        finally:
+            for lane in lanes:
+                lane.cancel()
+            await asyncio.gather(*lanes, return_exceptions=True)
+
+    async def _lane(self, rows: Iterator[Row]) -> None:
+        while not self._stop.signal and (row := next(rows, None)):
+            if result := await self._result(row):
+                self._keep(result)
+                if result.error:
+                    self._show(row, result.error["message"])
+                    await asyncio.sleep(0)  # A broken row waits for nothing else.
+
+    async def _result(self, row: Row) -> Result | None:
+        if row.body is None or row.problem:
+            return failure(row.index, row.id, "invalid_row", _placed(row, row.problem or ""))
+        try:
+            data = msgspec.json.encode(self._seeded(row.body, row.index))
+        except (TypeError, ValueError, OverflowError, RecursionError) as error:
+            return failure(row.index, row.id, "invalid_row", _placed(row, f"not JSON: {error}"))
+
+        while reply := await self._with_retries(row.path, data):
+            if reply.verdict is Verdict.ANSWERED:
+                counts = await tokens.count(reply.body, self._tokenizer)
+                return Result(row.index, row.id, reply.body, None, counts)
+            if reply.verdict is Verdict.REFUSED or await self._server_works(row.path):
+                return failure(row.index, row.id, reply.code, reply.message, reply.status)
+            self._failures_in_a_row += 1
+            if self._failures_in_a_row >= self._limits.consecutive_failures:
+                count = self._failures_in_a_row
+                raise ServerFault(f"{count} requests in a row failed ({_told(reply)}).")
+            await self._pause(0)
+        return None
+
+    def _seeded(self, body: dict[str, Any], index: int) -> dict[str, Any]:
+        if self._seed is None:
+            return body
+        own = body.get("seed")
+        return body | {"seed": (self._seed + (own if isinstance(own, int) else index)) % _SEEDS}
+
+    async def _server_works(self, path: str) -> bool:
+        """A row is blamed only by a server that can answer the simplest request."""
+        data = msgspec.json.encode(_PROBES[path] | {"model": self._model, "max_tokens": 1})
+        reply = await self._when_free(path, data)
+        return reply is not None and reply.verdict in (Verdict.ANSWERED, Verdict.REFUSED)
+
+    async def _with_retries(self, path: str, data: bytes) -> Reply | None:
+        """None after a signal."""
+        tries = 0
+        while reply := await self._when_free(path, data):
+            if reply.verdict in (Verdict.ANSWERED, Verdict.REFUSED):
+                break
+            if tries == self._limits.retries:
+                if reply.verdict is Verdict.BARRED:
+                    raise ServerFault(
+                        f"the server turns requests away ({_told(reply)}). Check the base URL, "
+                        "the model's name, and the key in VLLM_API_KEY or OPENAI_API_KEY."
+                    )
+                break
+            await self._pause(tries, reply.retry_after_s)
+            tries += 1
+        return reply
+
+    async def _when_free(self, path: str, data: bytes) -> Reply | None:
+        """A busy server uses up no retries."""
+        tries = 0
+        while not self._stop.signal:
+            reply = await self._client.post(path, data)
+            if reply.verdict in (Verdict.ANSWERED, Verdict.REFUSED):
+                self._failures_in_a_row, self._answered_at = 0, time.monotonic()
+            if reply.verdict is not Verdict.BUSY:
+                return reply
+            patience_s = self._limits.request_timeout_s
+            if time.monotonic() - self._answered_at + reply.retry_after_s > patience_s:
+                raise ServerFault(f"the server is busy for over {patience_s:g} s ({_told(reply)}).")
+            await self._pause(tries, reply.retry_after_s)
+            tries += 1
+        return None
+
+    async def _pause(self, tries: int, asked_s: float = 0) -> None:
+        backoff_s = min(FIRST_BACKOFF_S * 2 ** min(tries, 16), _LONGEST_BACKOFF_S)
+        if asked_s:
+            wait_s = min(asked_s, self._limits.request_timeout_s) * random.uniform(1, 1.25)
+        else:
+            wait_s = backoff_s * random.uniform(0.5, 1)
+        until = time.monotonic() + wait_s
+        while not self._stop.signal and (left_s := until - time.monotonic()) > 0:
+            await asyncio.sleep(min(left_s, 0.5))
+
+    def _show(self, row: Row, message: str) -> None:
+        self._failures_shown += 1
+        if self._failures_shown <= _SHOWN_FAILURES:
+            log.warning("%s", _placed(row, message))
+        elif self._failures_shown == _SHOWN_FAILURES + 1:
+            log.warning("more rows have failed. Their error records say why.")
+
+
+def _placed(row: Row, message: str) -> str:
+    return message if message.startswith(row.place) else f"{row.place}: {message}"
+
+
+def _told(reply: Reply) -> str:
+    return f"{reply.status}: {reply.message}" if reply.status else reply.message
+
+
+def _allowed(connections: int) -> int:
+    """Each is an open file, and many systems start a process with a limit of 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = connections + _SPARE_FILES
+    if soft < wanted:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(wanted, hard), hard))
+    if hard < wanted:
+        connections = max(1, hard - _SPARE_FILES)
+        log.warning("`ulimit -n` leaves room for only %d connections.", connections)
+    return connections

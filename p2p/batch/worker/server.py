@@ -1,0 +1,209 @@
+"""The server that a worker uses: its own pipeline, a shell line, or one that already runs."""
+
+import os
+import re
+import secrets
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from string import Template
+from typing import BinaryIO, Self
+from urllib.parse import urlsplit
+
+from p2p.batch.job import Job
+from p2p.batch.worker import guard
+from p2p.batch.worker.disk import cannot_write
+from p2p.cluster import replica
+from p2p.errors import P2PError
+from p2p.prompts.escaping import printable
+from p2p.settings_files import read_dotenv
+
+_KEY_VARIABLES = ("VLLM_API_KEY", "OPENAI_API_KEY")
+_SECRET_VARIABLES = (*_KEY_VARIABLES, "HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "WANDB_API_KEY")
+_SHORTEST_SECRET = 8  # "EMPTY" and "none" are what people give a server that needs no key
+# They describe the worker's place among workers, and `p2p serve` would take them for a stage's.
+_NOT_THE_SERVERS = ("RANK", "WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
+_SET_BY_US = ("--host", "--port", "--api-key", "--served-model-name", "--url-file", "--rank")
+_ERROR_LINE = re.compile(r"\berror: |\w*(Error|Exception)\b:|\b(FATAL|CRITICAL)\b|not found")
+_OTHERS_CONNECTIONS = 256
+_QUEUE = 1024  # what `p2p serve` lets wait, and the most that vLLM runs at once by default
+
+
+class Server:
+    def __init__(self, job: Job, folder: Path) -> None:
+        """Refuses bad settings, and starts nothing. All nodes must see `folder`."""
+        self._how, self._folder = job.server, folder.absolute()
+        self.is_own = not (self._how.command or self._how.base_url)
+        self._command: list[str] | None = None
+        self._base_url: str | None = None
+        self._process: subprocess.Popen[bytes] | None = None
+        self._last_line = self._last_error = ""
+        self._env = dict(os.environ)
+        known = read_dotenv() | {name: value for name, value in self._env.items() if value}
+        self.key = next((known[name].strip() for name in _KEY_VARIABLES if name in known), "")
+        if self.is_own:
+            self._plan_pipeline(job.data.model)
+        else:
+            self._plan_other()
+        if not (self.key.isascii() and self.key.isprintable()):
+            raise P2PError(f"the key in {' or '.join(_KEY_VARIABLES)} must be one line of ASCII.")
+        hidden = {self.key, *(known.get(name, "").strip() for name in _SECRET_VARIABLES)}
+        self._secrets = [each for each in hidden if len(each) >= _SHORTEST_SECRET]
+
+    def _plan_pipeline(self, model: str) -> None:
+        flags = list(self._how.flags)
+        for name in _SET_BY_US:
+            if any(flag.partition("=")[0] == name for flag in flags):
+                raise P2PError(f"leave {name} out: a worker sets it for the server that it starts.")
+        if self._how.nodes == 1:
+            flags.append("--rank=0")
+        flags.append("--drain-timeout=0")
+        self._command = replica.serve_command(model, flags, self._folder, self._how.nodes)
+        self.key = secrets.token_hex(24)
+        self._env = {k: v for k, v in self._env.items() if k not in _NOT_THE_SERVERS}
+        self._env["VLLM_API_KEY"] = self.key
+
+    def _plan_other(self) -> None:
+        url, names = self._how.base_url, {}
+        if self._how.command:
+            line = _unescaped(self._how.command).strip()
+            node = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
+            names = {"MASTER_NODE": node, "SERVER_PORT": str(_free_port())}
+            outside_slurm = {"SLURM_NODEID": "0", "SLURM_JOB_NUM_NODES": "1"}
+            self._env = outside_slurm | self._env | names
+            self._command = replica.on_every_node(["bash", "-c", line], self._how.nodes)
+            if not url and "SERVER_PORT" not in line:
+                raise P2PError(
+                    "where will the server command listen? Give its base URL, or have it use the "
+                    "port in $SERVER_PORT."
+                )
+        url = _unescaped(url or "http://127.0.0.1:$SERVER_PORT")
+        self._base_url = _checked_url(Template(url).safe_substitute(names))
+
+    @property
+    def base_url(self) -> str | None:
+        """None until the worker's own pipeline listens."""
+        if self._base_url is None and (url := replica.url(self._folder)):
+            self._base_url = f"{url}/v1"
+        return self._base_url
+
+    @property
+    def connections(self) -> int:
+        """Enough to keep it full."""
+        if not self.is_own:
+            return _OTHERS_CONNECTIONS
+        running = _max_num_seqs(self._how.flags)
+        return running + min(max(running, 32), _QUEUE) if running else _QUEUE
+
+    def redacted(self, text: str) -> str:
+        for secret in self._secrets:
+            text = text.replace(secret, "[secret]")
+        return text
+
+    def __enter__(self) -> Self:
+        if self._command is None:
+            return self
+        if self.is_own:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            replica.forget_url(self._folder)
+        else:
+            _refuse_busy_port(self._base_url or "")
+        log = _open_log(self._how.log_file)
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", guard.__file__, *self._command],
+            env={"PYTHONUNBUFFERED": "1"} | self._env,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,  # Ctrl-C is for the worker, whose open requests get a while.
+        )
+        self._reader = threading.Thread(
+            target=self._copy, args=(self._process.stdout, log), daemon=True
+        )
+        self._reader.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._process and self._process.stdin:
+            self._process.stdin.close()
+            with suppress(subprocess.TimeoutExpired):
+                self._process.wait(guard.GRACE_S + 5)
+            self._reader.join(1)
+
+    def death(self) -> str | None:
+        """How it ended, if it was ours to start and has."""
+        if self._process is None or (code := self._process.poll()) is None:
+            return None
+        self._reader.join(1)
+        said = self._last_error or self._last_line
+        return f"the server ended with exit code {code}" + (f": {said}" if said else ".")
+
+    def with_last_error(self, problem: str) -> str:
+        said = self._last_error
+        return f"{problem} The server's last error: {said}" if said else problem
+
+    def _copy(self, output: BinaryIO, log: BinaryIO) -> None:
+        with output, log:
+            while data := output.readline(2**16):
+                line = self.redacted(data.decode(errors="replace"))
+                with suppress(OSError):  # A full disk must not block the server.
+                    log.write(line.encode())
+                line = re.sub(r"\x1b\[[0-9;]*m", "", line).strip()
+                # srun and the shell report only that a task has ended.
+                if line and not line.startswith(("srun: ", "slurmstepd")):
+                    self._last_line = printable(line[:600])
+                    if _ERROR_LINE.search(self._last_line):
+                        self._last_error = self._last_line.removeprefix("error: ")
+
+
+def _unescaped(text: str) -> str:
+    """inference-hive's files go through a shell once more than ours, so they write \\$NAME."""
+    return text.replace("\\$", "$")
+
+
+def _checked_url(url: str) -> str:
+    try:
+        parts = urlsplit(url.strip().rstrip("/"))
+        is_valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+        is_valid = is_valid and (parts.hostname or "").encode("idna")
+    except ValueError:
+        is_valid = False
+    if "@" in url or "?" in url:
+        raise P2PError("the base URL may hold no password or query. Put a key in OPENAI_API_KEY.")
+    if not is_valid:
+        raise P2PError(f"the base URL {url!r} should look like http://HOST:PORT/v1.")
+    return parts._replace(path=parts.path or "/v1", fragment="").geturl()
+
+
+def _free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def _refuse_busy_port(url: str) -> None:
+    """Otherwise the worker would use a neighbour's server, and maybe another model."""
+    parts = urlsplit(url)
+    with suppress(OSError), socket.create_connection((parts.hostname, parts.port or 80), 1):
+        raise P2PError(
+            f"something already listens at {url}, where the server command is to listen. If "
+            "workers share a node, write $SERVER_PORT for the port in the command and the URL."
+        )
+
+
+def _open_log(path: Path | None) -> BinaryIO:
+    if path is None:
+        return os.fdopen(os.dup(2), "wb", buffering=0)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        return path.open("ab", buffering=0)
+    except OSError as error:
+        raise cannot_write(path, error) from None
+
+
+def _max_num_seqs(flags: Sequence[str]) -> int | None:
+    given = re.findall(r"max[-_]num[-_]seqs[= ](\d{1,6})\b", " ".join(flags))
+    return int(given[-1]) if given else None

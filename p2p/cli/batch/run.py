@@ -1,0 +1,230 @@
+"""`p2p batch run`: answer a file or a dataset in one worker."""
+
+import argparse
+import hashlib
+import json
+import logging
+import os
+import re
+import signal
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, get_args
+
+import msgspec
+
+from p2p.batch.job import Api, Data, Job, Kind, Limits, Server, Tracking
+from p2p.batch.progress import Progress
+from p2p.batch.worker import allocation
+from p2p.batch.worker.layout import Layout
+from p2p.batch.worker.stop import Stop
+from p2p.errors import P2PError
+from p2p.prompts.escaping import printable
+
+log = logging.getLogger(__name__)
+
+TAKES_OTHER_FLAGS = True
+_OUTPUT_ROOT = Path("outputs")
+_OWN_SERVERS_WAIT_S = 7200  # It may have to download the model, and has time limits of its own.
+_ENGINE_FLAGS = {
+    ("--tensor-parallel-size", "-tp"): "GPUs that share a stage's layers",
+    ("--gpu-memory-utilization",): "the share of each GPU's memory to use",
+    ("--max-model-len",): "longest prompt plus answer",
+    ("--dtype",): "auto, bfloat16, float16 or float32",
+    ("--stages",): "run a pipeline of this many stages on this machine",
+}
+_REQUEST_FLAGS = ("max_tokens", "temperature", "top_p")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    count, natural, seconds = _number(int, 1), _number(int, 0), _number(float, 0.001)
+    add = parser.add_argument_group("input").add_argument
+    add("--input", "-i", required=True, help="a file, a folder, or a dataset's name on the Hub")
+    add("--model", required=True, help="what to run, or what the server calls its model")
+    add("--input-format", choices=get_args(Kind), help="(default: told from the input)")
+    add("--dataset-kwargs", type=_mapping, metavar="JSON", help="for the loader: name, split, ...")
+    add("--id-column", metavar="NAME")
+    add("--input-column", metavar="NAME")
+    add("--api-type", choices=get_args(Api), help="(default: told from each row)")
+    add("--udf", metavar="FILE:NAME", help="a function that takes a row and returns the row")
+    add("--udf-kwargs", type=_mapping, metavar="JSON", help="its other arguments")
+    add("--num-samples", type=count, metavar="N", help="run only a random sample of the rows")
+    add("--seed", type=natural, default=0, metavar="N", help="of the sample, and of --replicate")
+
+    add = parser.add_argument_group("requests", "A row's own values come first.").add_argument
+    add("--max-tokens", type=count, metavar="N")
+    add("--temperature", type=_number(float, 0), metavar="X")
+    add("--top-p", type=_number(float, 0), metavar="X")
+    add("--request-values", type=_mapping, metavar="JSON", help="any others; extra_body too")
+    add("--max-connections", type=_number(int, 1, 30_000), metavar="N", help="most open requests")
+    add("--max-retries", type=natural, default=Limits.retries, metavar="N", help="(default: 3)")
+    add(
+        "--max-consecutive-failures",
+        type=count,
+        default=Limits.consecutive_failures,
+        metavar="N",
+        help="after which the server counts as down (default: 20)",
+    )
+    add(
+        "--request-timeout",
+        type=seconds,
+        default=Limits.request_timeout_s,
+        metavar="SECONDS",
+        help="(default: 3600)",
+    )
+
+    add = parser.add_argument_group("output").add_argument
+    add("--output-dir", metavar="DIR", help="(default: outputs/ and a name from input and model)")
+    add("--experiment-id", metavar="NAME", help="a folder in --output-dir, and the W&B group")
+    add("--output-format", choices=("jsonl", "parquet"), default="jsonl")
+    add("--retry-failed", action="store_true", help="try the rows with an error record again")
+    add("--use-wandb", action="store_true", help="report to Weights & Biases")
+    add("--wandb-entity", metavar="NAME")
+    add("--wandb-project", metavar="NAME")
+
+    add = parser.add_argument_group("workers", "By default, the tasks of a job array.").add_argument
+    add("--rank", type=natural, metavar="N", help="this worker, from 0")
+    add("--num-workers", type=_number(int, 1, 999_999), metavar="N")
+    add("--replicate", action="store_true", help="each runs all rows, with a seed of its own")
+
+    about = "By default the worker starts `p2p serve`, which gets any other flag."
+    add = parser.add_argument_group("server", about).add_argument
+    add("--base-url", metavar="URL", help="a server to use; its key is read from OPENAI_API_KEY")
+    add("--server-command", metavar="LINE", help="a shell line that starts one, on $SERVER_PORT")
+    add("--nodes", type=count, metavar="N", help="that the server spans (default: the job's)")
+    add("--health-wait", type=seconds, metavar="SECONDS", help="how long it may take to start")
+    add("--server-log", metavar="FILE", type=Path, help="(default: standard error)")
+    for names, meaning in _ENGINE_FLAGS.items():
+        add(*names, metavar="VALUE", help=meaning)
+
+
+def run(args: argparse.Namespace) -> None:
+    job = _job(args)
+    with Stop() as stop:  # The imports take a moment, in which SIGUSR1 would kill.
+        from p2p.batch.worker.work import work
+
+        outcome = work(job, stop=stop)
+        _summarize(job, outcome.progress)
+        if outcome.state == "stopped":
+            if stop.signal == signal.SIGUSR1:
+                allocation.requeue(outcome.progress)
+            raise KeyboardInterrupt(stop.signal)
+    if outcome.progress.failed and not outcome.progress.succeeded:
+        raise P2PError("every row failed. Put the cause right, and add --retry-failed.")
+
+
+def _summarize(job: Job, done: Progress) -> None:
+    layout = Layout(job.output_dir, job.output_format, job.part, job.parts)
+    counts = f"{done.succeeded:,} rows succeeded and {done.failed:,} failed"
+    if done.state == "stopped":
+        log.info("stopped: %s so far. The same command goes on.", counts)
+        return
+    log.info(
+        "done: %s, in %s", counts, layout.results if layout.format == "jsonl" else layout.folder
+    )
+    if done.cut_off:
+        log.warning("%d answers were cut off at the length limit.", done.cut_off)
+    for cause in sorted(done.causes.values(), key=lambda each: -each.rows)[:5]:
+        log.warning("%d failed like this: %s", cause.rows, printable(cause.example))
+
+
+def _job(args: argparse.Namespace) -> Job:
+    part, parts = allocation.place(args.rank, args.num_workers)
+    experiment = args.experiment_id or _experiment_id(args.input, args.model)
+    if experiment in (".", "..") or "/" in experiment:
+        raise P2PError(f"--experiment-id names one folder, so it cannot be {experiment!r}.")
+    folder = Path(args.output_dir or _OUTPUT_ROOT).expanduser()
+    if args.experiment_id or not args.output_dir:
+        folder /= experiment
+    tracking = Tracking(experiment, args.wandb_project, args.wandb_entity)
+    return Job(
+        data=_data(args),
+        output_dir=folder,
+        output_format=args.output_format,
+        server=_server(args),
+        limits=Limits(
+            args.max_connections,
+            args.max_retries,
+            args.max_consecutive_failures,
+            args.request_timeout,
+        ),
+        part=part,
+        parts=parts,
+        replicate=args.replicate,
+        retry_failed=args.retry_failed,
+        tracking=tracking if args.use_wandb else None,
+    )
+
+
+def _data(args: argparse.Namespace) -> Data:
+    file, _, name = (args.udf or "").rpartition(":")
+    if (args.udf or args.udf_kwargs) and not (file and name):
+        raise P2PError("--udf takes a file and a function in it, as in udf.py:add_prompt.")
+    if not (args.input and args.model):
+        raise P2PError("--input and --model cannot be empty.")
+    flagged = {key: value for key in _REQUEST_FLAGS if (value := getattr(args, key)) is not None}
+    return Data(
+        path=args.input,
+        model=args.model,
+        kind=args.input_format,
+        loader_arguments=args.dataset_kwargs or {},
+        id_column=args.id_column,
+        input_column=args.input_column,
+        api=args.api_type,
+        udf_file=Path(file).expanduser() if file else None,
+        udf_name=name or None,
+        udf_arguments=args.udf_kwargs or {},
+        request_values=(args.request_values or {}) | flagged,
+        num_samples=args.num_samples,
+        sample_seed=args.seed,
+    )
+
+
+def _server(args: argparse.Namespace) -> Server:
+    given = {names[0]: getattr(args, names[0][2:].replace("-", "_")) for names in _ENGINE_FLAGS}
+    flags = [f"{name}={value}" for name, value in given.items() if value is not None]
+    is_own = args.base_url is None and args.server_command is None
+    if not (is_own or args.base_url or args.server_command):
+        raise P2PError("--base-url or --server-command is empty.")
+    if args.other_flags and not args.other_flags[0].startswith("-"):
+        raise P2PError(f"{args.other_flags[0]!r} belongs to no flag. --input takes one path.")
+    if not is_own and (names := [f.partition("=")[0] for f in args.other_flags + flags]):
+        raise P2PError(
+            f"{names[0]} is no flag of `p2p batch run`, and with --base-url or --server-command "
+            "there is no `p2p serve` to pass it to. Leave it out, or check its spelling."
+        )
+    return Server(
+        flags=(*args.other_flags, *flags),
+        command=args.server_command,
+        base_url=args.base_url,
+        nodes=args.nodes or allocation.nodes(),
+        health_wait_s=args.health_wait or (_OWN_SERVERS_WAIT_S if is_own else Server.health_wait_s),
+        log_file=args.server_log,
+    )
+
+
+def _experiment_id(source: str, model: str) -> str:
+    """The same for the same command, so that it resumes."""
+    places = [os.path.realpath(each) if os.path.exists(each) else each for each in (source, model)]  # noqa: PTH110
+    names = (Path(places[0]).stem, Path(places[1]).name)
+    digest = hashlib.sha256(json.dumps(places).encode()).hexdigest()[:8]
+    return "-".join([*(re.sub(r"[^\w.-]", "_", name)[:40] for name in names), digest])
+
+
+def _number(kind: type, low: float, high: float = 2**53) -> Callable[[str], Any]:
+    def parse(text: str) -> Any:
+        with suppress(ValueError):
+            if low <= (value := kind(text)) <= high:
+                return value
+        what = "a whole number" if kind is int else "a number"
+        limits = f"of at least {low}" if high == 2**53 else f"from {low} to {high}"
+        raise argparse.ArgumentTypeError(f"{text!r} is not {what} {limits}")
+
+    return parse
+
+
+def _mapping(text: str) -> dict[str, Any]:
+    with suppress(msgspec.DecodeError, ValueError, RecursionError):
+        return msgspec.json.decode(text, type=dict)
+    raise argparse.ArgumentTypeError("it takes a JSON object in quotes, such as '{\"a\": 1}'")
