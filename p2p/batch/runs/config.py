@@ -27,14 +27,10 @@ _HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 
 
 def _unescaped(command: str) -> str:
-    """inference-hive's files write `\\$NAME` for a variable that the node's shell expands."""
-    return re.sub(r"\\\$(?=[{(\w])", "$", command.strip())
-
-
-def _url(text: str) -> str:
-    if not re.match(r"https?://\S+$", text):
-        raise ValueError("give an address such as http://localhost:8000/v1")
-    return text
+    """inference-hive puts the line in double quotes, so its files write JSON as '{\\"a\\": 1}'."""
+    return re.sub(
+        r"""'(?:[^'"\\]|\\")*'""", lambda text: text[0].replace("\\", ""), command.strip()
+    )
 
 
 Values = Annotated[dict[str, Any], Field(default_factory=dict)]
@@ -51,7 +47,7 @@ class Config(Resources):
     model: Line
     engine_args: Values
     inference_server_command: Annotated[str, AfterValidator(_unescaped)] | None = None
-    api_base_url: Annotated[str, AfterValidator(_url)] | None = None
+    api_base_url: Line | None = None
     health_check_max_wait_minutes: Duration = Server.health_wait_s / 60
     health_check_interval_seconds: Duration = Server.health_interval_s
 
@@ -78,11 +74,9 @@ class Config(Resources):
 
     @model_validator(mode="after")
     def _has_one_server(self) -> Self:
-        if self.inference_server_command and not self.api_base_url:
-            raise ValueError("inference_server_command needs api_base_url, where it listens")
-        if self.api_base_url and self.engine_args:
+        if self.engine_args and not self.is_own_pipeline:
             raise ValueError(
-                "engine_args is for our own pipeline. Remove it, or api_base_url and any "
+                "engine_args is for our own pipeline. Remove it, or api_base_url and "
                 "inference_server_command"
             )
         return self
@@ -97,7 +91,7 @@ class Config(Resources):
 
     @property
     def is_own_pipeline(self) -> bool:
-        return self.api_base_url is None
+        return not (self.api_base_url or self.inference_server_command)
 
     @property
     def data(self) -> Data:

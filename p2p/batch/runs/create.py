@@ -1,0 +1,58 @@
+"""Makes a run's folder from a config."""
+
+import shutil
+from pathlib import Path
+
+from p2p import files
+from p2p.batch.data.rows import Rows
+from p2p.batch.runs import fixed, jobs, leaks
+from p2p.batch.runs.config import Config
+from p2p.batch.runs.folder import Record, Run, load_config
+from p2p.errors import P2PError
+from p2p.shards.files import disk_errors
+
+SAMPLE_FILE = "input_sampled.jsonl"
+
+
+@disk_errors()
+def create(
+    config_file: Path, folder: Path, num_samples: int | None = None, sample_seed: int = 0
+) -> Run:
+    config = load_config(config_file)
+    leaks.refuse_secrets(config, config_file)
+    record = Record(base=str(config.base), num_samples=num_samples, sample_seed=sample_seed)
+    run = Run(folder.resolve(), record)
+    if (existed := run.folder.exists()) and (run.folder.is_file() or any(run.folder.iterdir())):
+        raise P2PError(
+            f"{folder} exists already. Choose another --output, or resume a run there with "
+            "`p2p batch submit`."
+        )
+    fixed.check_new_output(run, config)
+
+    try:
+        run.make_folders()
+        files.replace(run.config_file, config_file.read_bytes())
+        with config.as_in_a_job():
+            _fill(run, config)
+    except BaseException:
+        shutil.rmtree(run.folder, ignore_errors=True)
+        if existed:
+            run.folder.mkdir(exist_ok=True)
+        raise
+    return run
+
+
+def _fill(run: Run, config: Config) -> None:
+    if udf := config.data.udf_file:
+        leaks.refuse_secrets_in(udf)
+        files.replace(run.udf_file, udf.read_bytes())
+    jobs.write_script(run, config)
+
+    rows = Rows(run.data(config), run.index_file)
+    parts = config.num_data_shards or config.num_inference_servers
+    run.record.rows = [rows.count(part, parts) for part in range(parts)]
+    run.record.fixed = fixed.digests(config, rows)
+    if run.record.num_samples:
+        rows.save_sample(run.folder / SAMPLE_FILE)
+    fixed.claim_output(run, config)
+    run.save()  # last, since it makes the folder a run

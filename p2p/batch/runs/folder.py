@@ -1,0 +1,178 @@
+"""A run's folder: what lies where, and the record that `create` leaves in it."""
+
+import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+from filelock import FileLock, Timeout
+
+from p2p import files
+from p2p.batch import progress
+from p2p.batch.job import Data, Job
+from p2p.batch.runs import config as configs
+from p2p.batch.runs.config import UDF_FILE, Config
+from p2p.errors import P2PError
+from p2p.logs import log
+
+VERSION = 1
+CONFIG_FILE = "config.yaml"
+RECORD_FILE = "run.json"
+
+
+class Stored(msgspec.Struct, kw_only=True):
+    version: int = VERSION
+
+
+class Record(Stored):
+    base: str  # where the config's relative paths start
+    num_samples: int | None
+    sample_seed: int
+    rows: list[int] = []  # of each part
+    fixed: dict[str, str] = {}  # a digest of each thing that may not change
+
+
+class Setbacks(Stored):
+    """A part's jobs that ended badly, since it was submitted or last worked to a time limit."""
+
+    count: int = 0
+    cause: str | None = None
+
+
+S = TypeVar("S", bound=Stored)
+
+
+class Run:
+    def __init__(self, folder: Path, record: Record) -> None:
+        self.folder, self.record = folder, record
+        self.config_file = folder / CONFIG_FILE
+        self.udf_file = folder / UDF_FILE
+        self.script_file = folder / "job.sbatch"
+        self.index_file = folder / "rows.index"
+        self.client_logs = folder / "logs" / "client"
+        self.server_logs = folder / "logs" / "server"
+        self.progress_folder = folder / "progress"
+
+    @classmethod
+    def open(cls, folder: Path) -> "Run":
+        folder = folder.expanduser().resolve()
+        if (record := _read(folder / RECORD_FILE, Record)) is None:
+            raise P2PError(f"{folder} is not a run's folder. Make one with `p2p batch create`.")
+        return cls(folder, record)
+
+    def save(self) -> None:
+        _write(self.folder / RECORD_FILE, self.record)
+
+    def make_folders(self) -> None:
+        """SLURM fails a job, and says nothing, if the folder of its log is missing."""
+        for folder in (self.client_logs, self.server_logs, self.progress_folder):
+            try:
+                folder.mkdir(parents=True, exist_ok=True)
+            except OSError as error:
+                raise P2PError(f"cannot make {folder}: {error.strerror}.") from None
+
+    @property
+    def parts(self) -> range:
+        return range(len(self.record.rows))
+
+    @property
+    def key(self) -> str:
+        """Jobs know their run by its path, so a copy of the folder is another run."""
+        return hashlib.sha256(bytes(self.folder)).hexdigest()[:16]
+
+    def check_part(self, part: int) -> None:
+        if part not in self.parts:
+            raise P2PError(f"this run has parts 0 to {self.parts[-1]}, and no part {part}.")
+
+    def config(self) -> Config:
+        return configs.load(self.config_file, Path(self.record.base), quiet=True)
+
+    def data(self, config: Config) -> Data:
+        return replace(
+            config.data,
+            udf_file=self.udf_file if config.apply_udf else None,
+            num_samples=self.record.num_samples,
+            sample_seed=self.record.sample_seed,
+        )
+
+    def job(self, config: Config, part: int) -> Job:
+        return Job(
+            data=self.data(config),
+            output_dir=self.output_folder(config),
+            output_format=config.output_format,
+            server=config.server,
+            limits=config.limits,
+            part=part,
+            parts=len(self.parts),
+            progress_file=self.progress_file(part),
+        )
+
+    def output_folder(self, config: Config) -> Path:
+        return config.path(config.output_path) if config.output_path else self.folder / "results"
+
+    def progress_file(self, part: int) -> Path:
+        return self.progress_folder / f"{part_name(part)}.json"
+
+    def progress(self, part: int) -> progress.Progress | None:
+        return progress.read(self.progress_file(part))
+
+    def setbacks(self, part: int) -> Setbacks:
+        return _read(self._setbacks_file(part), Setbacks) or Setbacks()
+
+    def note_setbacks(self, part: int, setbacks: Setbacks) -> None:
+        _write(self._setbacks_file(part), setbacks)
+
+    def forget_setbacks(self, part: int) -> None:
+        self._setbacks_file(part).unlink(missing_ok=True)
+
+    def _setbacks_file(self, part: int) -> Path:
+        return self.progress_folder / f"{part_name(part)}.setbacks.json"
+
+    @contextmanager
+    def alone(self) -> Iterator[None]:
+        """One `submit` or `cancel` at a time. The lock ends with its process."""
+        lock = FileLock(self.folder / ".lock")
+        try:
+            try:
+                lock.acquire(timeout=0)
+            except Timeout:
+                log.info("waiting for another submit or cancel of this run")
+                lock.acquire()
+        except OSError as error:
+            raise P2PError(f"cannot lock {lock.lock_file}: {error.strerror}.") from None
+        try:
+            yield
+        finally:
+            lock.release()
+
+
+def part_name(part: int) -> str:
+    return f"part-{part:04d}"
+
+
+def load_config(path: Path) -> Config:
+    """A run's copy of a config means what the original did."""
+    path = path.expanduser().absolute()
+    if path.name != CONFIG_FILE or not (path.parent / RECORD_FILE).exists():
+        return configs.load(path)
+    run = Run.open(path.parent)
+    return run.config().model_copy(update={"udf_file": str(run.udf_file)})
+
+
+def _write(path: Path, value: Stored) -> None:
+    files.replace(path, msgspec.json.encode(value) + b"\n")
+
+
+def _read(path: Path, kind: type[S]) -> S | None:
+    try:
+        content = path.read_bytes()
+        if msgspec.json.decode(content, type=Stored).version > VERSION:
+            raise P2PError(f"{path} was written by a newer p2p-vllm. Upgrade to read it.")
+        return msgspec.json.decode(content, type=kind)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except (OSError, msgspec.DecodeError) as error:
+        raise P2PError(f"cannot read {path}: {error}.") from None

@@ -1,0 +1,59 @@
+"""Finds secrets in the files that a run's folder keeps copies of."""
+
+import json
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from p2p.batch.runs.config import Config
+from p2p.errors import P2PError
+
+_SHORTEST = 8  # a shorter value, such as EMPTY, is a placeholder
+_VARIABLE = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|API_?KEY|ACCESS_KEY)$")
+# Not `token` after any word: eos_token and its like are no secrets.
+_NAME = (
+    r"(?:[\w-]*(?:api[-_]?key|(?:hf|hub|auth|access)[-_]token|secret(?:[-_]access[-_]key)?"
+    r"|password|authorization)|token)"
+)
+_IN_A_COMMAND = re.compile(rf"(?:--{_NAME}[=\s]+|(?<![\w-]){_NAME}=)['\"]?[^\s$'\"`-]", re.I)
+_ANYWHERE = re.compile(r"\bhf_[A-Za-z0-9]{30,}|\bsk-[\w-]{32,}|://[^\s/:@]+:[^\s/@$]+@")
+_FIX = (
+    "and it would be copied to the run's folder. Take it out, and export it (HF_TOKEN, "
+    "VLLM_API_KEY, OPENAI_API_KEY) in the shell that submits: jobs inherit it."
+)
+
+
+def refuse_secrets(config: Config, config_file: Path) -> None:
+    for place in _places(config):
+        raise P2PError(f"{config_file}: {place} holds a secret, {_FIX}")
+    refuse_secrets_in(config_file)
+
+
+def refuse_secrets_in(path: Path) -> None:
+    """Comments count too."""
+    known = [v for n, v in os.environ.items() if _VARIABLE.search(n) and len(v) >= _SHORTEST]
+    try:
+        content = path.expanduser().read_bytes()
+    except OSError as error:
+        raise P2PError(f"cannot read {path}: {error.strerror}.") from None
+    text = content.decode(json.detect_encoding(content), "replace")
+    for number, line in enumerate(text.splitlines(), 1):
+        if _ANYWHERE.search(line) or any(secret in line for secret in known):
+            raise P2PError(f"{path} line {number} holds a secret, {_FIX}")
+
+
+def _places(config: Config) -> Iterator[str]:
+    if _IN_A_COMMAND.search(config.inference_server_command or ""):
+        yield "inference_server_command"
+    for key in ("engine_args", "dataset_kwargs", "completions_kwargs", "apply_udf_kwargs"):
+        yield from _named_secrets(getattr(config, key), key)
+
+
+def _named_secrets(values: dict[Any, Any], place: str) -> Iterator[str]:
+    for key, value in values.items():
+        if isinstance(value, dict):
+            yield from _named_secrets(value, f"{place}.{key}")
+        elif value and value is not True and re.fullmatch(_NAME, str(key), re.I):
+            yield f"{place}.{key}"

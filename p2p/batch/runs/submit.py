@@ -1,0 +1,57 @@
+"""Submits the parts of a run that need a job."""
+
+from dataclasses import dataclass
+
+from p2p.batch.runs import fixed, jobs, leaks
+from p2p.batch.runs.folder import Run
+from p2p.cluster.slurm import SlurmError
+from p2p.errors import P2PError
+
+
+@dataclass(frozen=True)
+class Submitted:
+    jobs: dict[int, str]  # by part
+    queued: int  # parts that had a job already
+    done: int
+    held_back: int  # by the limit
+
+
+def submit(run: Run, limit: int | None = None, retry_failed: bool = False) -> Submitted:
+    config = run.config()
+    leaks.refuse_secrets(config, run.config_file)
+    with config.as_in_a_job():
+        fixed.unchanged_rows(run, config)
+
+    with run.alone():
+        # The queue is read before the progress: a job that ends in between shows in one of them.
+        try:
+            queued = jobs.live(run)
+        except SlurmError as error:
+            raise P2PError(f"nothing was submitted, since the queue is unknown. {error}") from None
+        taken = {each.part for each in queued}
+        wanted = [p for p in run.parts if p not in taken and _has_work(run, p, retry_failed)]
+        chosen = wanted[:limit]
+
+        started: dict[int, str] = {}
+        if chosen:
+            loads = jobs.lane_loads(run, config, queued)
+            jobs.write_script(run, config)
+            run.make_folders()
+        for part in chosen:
+            lane = min(loads, key=loads.__getitem__)
+            run.forget_setbacks(part)
+            try:
+                started[part] = jobs.start(run, part, lane, retry_failed)
+            except SlurmError as error:
+                raise P2PError(
+                    f"submitted {len(started)} of {len(chosen)} parts; run this again for the "
+                    f"rest. At part {part}, {error}"
+                ) from None
+            loads[lane] += 1
+    done = len(run.parts) - len(taken) - len(wanted)
+    return Submitted(started, len(taken), done, len(wanted) - len(chosen))
+
+
+def _has_work(run: Run, part: int, retry_failed: bool) -> bool:
+    progress = run.progress(part)
+    return not progress or progress.state != "done" or (retry_failed and progress.failed > 0)

@@ -1,0 +1,51 @@
+"""`p2p batch status`: show how a run is going."""
+
+import argparse
+import sys
+import time
+
+import msgspec
+
+from p2p.batch.runs import report
+from p2p.batch.runs.folder import Run
+from p2p.batch.runs.status import look
+from p2p.cli.batch import _flags
+from p2p.prompts.escaping import json_line
+
+_WATCH_S = 10
+_CLEAR = "\x1b[H\x1b[2J"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    _flags.add_run_dir(parser)
+    add = parser.add_argument
+    add("--detailed", action="store_true", help="a line for each part")
+    add("--shards", "--parts", type=int, nargs="+", default=[], metavar="N", help="only these")
+    add(
+        "--watch",
+        type=_flags.positive,
+        nargs="?",
+        const=_WATCH_S,
+        metavar="SECONDS",
+        help=f"look again every {_WATCH_S} s, or as given, until no job is left",
+    )
+    add("--json", action="store_true", help="print a line of JSON")
+    add("--plot", type=_flags.path, metavar="FILE", help="also draw it, as PNG, SVG or PDF")
+
+
+def run(args: argparse.Namespace) -> None:
+    watched = Run.open(args.run_dir)
+    while True:
+        status = look(watched, args.shards)
+        if args.json:
+            print(json_line(msgspec.to_builtins(status)), flush=True)
+        else:
+            start = _CLEAR if args.watch and sys.stdout.isatty() else ""
+            print(start + report.as_text(status, args.detailed or bool(args.shards)), flush=True)
+        if args.plot:
+            from p2p.batch.runs.plot import draw  # matplotlib is slow to import
+
+            draw(watched, status, args.plot)
+        if not (args.watch and (status.has_jobs or "unknown" in status.states)):
+            return
+        time.sleep(args.watch)
