@@ -1,6 +1,7 @@
 """From a row to its request."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -13,18 +14,20 @@ from p2p.batch.data.text import TOO_LONG
 from p2p.batch.job import Data
 from p2p.prompts import values as v
 from p2p.prompts.rows import MAX_DEPTH, MAX_ROW_CHARS
-from p2p.prompts.sampling import KEYS
+from p2p.prompts.sampling import ALIASES, FIELDS, KEYS
+from p2p.prompts.structured import SPELLINGS
 from p2p.prompts.values import BadValue
 
 CHAT, COMPLETION = "/chat/completions", "/completions"
+_CHAT_VALUES = ("tools", "tool_choice", "continue_final_message", "add_generation_prompt")
 # Columns that are request values, and columns that hold an object of them.
-VALUE_COLUMNS = frozenset(
-    (*KEYS, "max_completion_tokens", "response_format", "tools", "tool_choice")
-) | {"chat_template_kwargs", "continue_final_message", "add_generation_prompt"}
+VALUE_COLUMNS = frozenset((*KEYS, *_CHAT_VALUES, "chat_template_kwargs"))
 _GROUPS = ("sampling_params", "extra_body")
 
 _PATHS = {prefix + path: path for path in (CHAT, COMPLETION) for prefix in ("/v1", "v1", "")}
 _LENGTHS = ("max_tokens", "max_completion_tokens")
+_API_NAMES = ("max_completion_tokens", "top_logprobs", "response_format", "structured_outputs")
+_TEXT_VALUES = ("stop", "bad_words", "guided_regex", "guided_grammar")
 _NEVER_SENT = ("model", "stream", "stream_options")
 _NEEDS_CARE = frozenset((*_NEVER_SENT, "extra_body"))
 
@@ -36,7 +39,9 @@ class Bodies:
         self._inputs = layout.input_columns
         self._takes_bodies = data.input_column in (None, "body")
         # Who names the input column has a dataset, whose "seed" or "temperature" is data.
-        self._values = frozenset(_GROUPS) | (VALUE_COLUMNS if data.input_column is None else set())
+        self._values = {name: name for name in _GROUPS}
+        if data.input_column is None:
+            self._values |= value_columns([*VALUE_COLUMNS, *layout.columns])
         self.columns = {*self._inputs, *self._values, "body", "url", "method"}
         with v.located("the request values"):
             self._defaults = _flattened(data.request_values)
@@ -95,7 +100,7 @@ class Bodies:
             raise self._not_one_input(row, given)
         [name] = given
         value, is_messages = row[name], name.casefold() == "messages"
-        own = {} if self._values.isdisjoint(row) else self._own_values(row)
+        own = {} if self._values.keys().isdisjoint(row) else self._own_values(row)
         if isinstance(value, str) and self._api != "completion":
             if holds_chat(value) or (is_messages and value.lstrip().startswith("[")):
                 value = read_cell(name, value)
@@ -110,10 +115,13 @@ class Bodies:
         return CHAT, own
 
     def _own_values(self, row: dict[str, Any]) -> dict[str, Any]:
-        own = {key: _typed(key, value) for key, value in row.items() if key in self._values}
+        keys = self._values
+        own = {keys[name]: _typed(keys[name], row[name]) for name in row if name in keys}
+        if self._padded:
+            own = _without_nulls(own)
         if (group := own.pop("sampling_params", None)) is not None:
             own = v.without_nulls(own) | v.mapping("sampling_params", group)
-        return _flattened(own)
+        return dict(_as_in_the_api(*pair) for pair in _flattened(own).items())
 
     def _not_one_input(self, row: dict[str, Any], given: list[str]) -> BadValue:
         if given:
@@ -124,12 +132,32 @@ class Bodies:
         return BadValue(f"the row has no {wanted} (found {v.show_all(row) or 'nothing'}).")
 
 
+def value_columns(columns: Iterable[str]) -> dict[str, str]:
+    """The request value that each such column holds. A spreadsheet may say "Max Tokens"."""
+    keys = {name: name.lower().replace(" ", "_") for name in columns}
+    return {name: key for name, key in keys.items() if key in VALUE_COLUMNS}
+
+
+def _as_in_the_api(key: str, value: Any) -> tuple[str, Any]:
+    """Prompt files have more spellings than a server, which would ignore them without a word."""
+    if key in _API_NAMES:
+        return key, value
+    if key in SPELLINGS:
+        return "structured_outputs", SPELLINGS[key](key, value)
+    return ALIASES.get(key, key), value
+
+
 def _typed(key: str, value: Any) -> Any:
     """CSV holds every value as text, and a data frame holds 16 as 16.0 if its column has a gap."""
-    if isinstance(value, str) and (key != "stop" or value.startswith("[")):
+    name = ALIASES.get(key, key)
+    if isinstance(value, str) and (name not in _TEXT_VALUES or value.startswith(('["', "['"))):
         with suppress(BadValue):
-            value = read_cell(key, value.lower() if value in ("TRUE", "FALSE") else value)
-    return int(value) if type(value) is float and value.is_integer() else value
+            value = read_cell(key, value.lower() if value.lower() in ("true", "false") else value)
+    if type(value) is float and (value.is_integer() or math.isnan(value)):
+        value = int(value) if value.is_integer() else None
+    if value is not None and name in FIELDS:
+        FIELDS[name](key, value)
+    return value
 
 
 def _flattened(values: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,17 +1,21 @@
 """Finds, before a run, the rows that would fail in it."""
 
+import logging
 from collections import Counter
 from dataclasses import dataclass, field
 
-from p2p.batch.data.bodies import CHAT, VALUE_COLUMNS
+from p2p.batch.data.bodies import CHAT, VALUE_COLUMNS, value_columns
 from p2p.batch.data.lengths import Lengths
 from p2p.batch.data.rows import Row, Rows
 from p2p.batch.job import Data
 from p2p.prompts.messages import ROLES
 from p2p.prompts.values import BadValue, near_miss, show, show_all
 
+log = logging.getLogger(__name__)
+
 MOST_PROBLEMS = 20
 SAMPLES = 3
+_LOG_EVERY = 100_000
 
 
 @dataclass
@@ -36,6 +40,8 @@ def check(
     doubts: Counter[str] = Counter()
     first_places: dict[str, str] = {}
     for row in rows.requests():
+        if row.index and not row.index % _LOG_EVERY:
+            log.info("Checked %s of %s rows.", f"{row.index:,}", f"{rows.total:,}")
         try:
             if row.body is None:
                 raise BadValue(row.problem)
@@ -65,7 +71,7 @@ def _column_notes(data: Data, rows: Rows) -> list[str]:
         notes.append(f"{data.udf_name} makes the ids, so a scan calls it on every row.")
     if data.num_samples is not None and data.num_samples > rows.total:
         notes.append(f"The input has only {rows.total:,} rows, so the sample is all of them.")
-    values = [name for name in layout.columns if name in VALUE_COLUMNS]
+    values = value_columns(layout.columns)
     if data.input_column is None:
         if values:
             notes.append(f"These columns are sent as request values: {show_all(values)}.")

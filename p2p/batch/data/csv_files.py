@@ -36,9 +36,12 @@ class Csv(TextSource):
         if named := _NAMED_DELIMITER.match(start):
             delimiter, start = named[1], start[named.end() - 1 :]
         usual = "\t,;|" if ".tsv" in path.name.lower() else ",;\t|"
-        self._delimiter, self._header_line, self._columns = _find_header(
+        self._delimiter, self._header_line, header = _find_header(
             start, delimiter or usual, {name.casefold() for name in expected}
         )
+        self._columns = [name.strip(BLANK) for name in header]
+        # Who types "id, prompt" puts that space in the rows too.
+        self._is_spaced = len(header) > 1 and all(name.startswith(" ") for name in header[1:])
         with located(self.place(self._header_line)):
             check_characters(",".join(self._columns))
             for name, times in Counter(filter(None, self._columns)).items():
@@ -55,7 +58,9 @@ class Csv(TextSource):
                 file.seek(int(start.offset))
             else:
                 deque(islice(lines, self._header_line), maxlen=0)
-            reader = csv.reader(lines, delimiter=self._delimiter, strict=True)
+            reader = csv.reader(
+                lines, delimiter=self._delimiter, strict=True, skipinitialspace=self._is_spaced
+            )
             while True:
                 number = lines.start_row()
                 try:
@@ -132,9 +137,9 @@ def _find_header(start: str, delimiters: str, expected: set[str]) -> tuple[str, 
     candidates = []
     for delimiter in delimiters:
         reader = csv.reader(io.StringIO(start), delimiter=delimiter)
-        rows = ([cell.strip(BLANK) for cell in row] for row in reader)
+        rows = (row for row in reader if "".join(row).strip(BLANK))
         with suppress(csv.Error):
-            for rank, names in enumerate(islice(filter(any, rows), _MOST_TITLE_ROWS)):
-                known = not expected.isdisjoint(name.casefold() for name in names)
+            for rank, names in enumerate(islice(rows, _MOST_TITLE_ROWS)):
+                known = not expected.isdisjoint(name.strip(BLANK).casefold() for name in names)
                 candidates.append(((known, -rank, len(names)), (delimiter, reader.line_num, names)))
     return max(candidates, key=lambda each: each[0])[1] if candidates else (",", 0, [])

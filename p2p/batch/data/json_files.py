@@ -18,7 +18,7 @@ from p2p.prompts.values import BadValue
 
 TOO_DEEP = f"the row nests more than {MAX_DEPTH} levels deep."
 
-_SPANS_LINES = re.compile(r"\[\s*(\{|\]\s*\Z)|\{[ \t]*\n\s*\"")
+_SPANS_LINES = re.compile(r"\[\s*([{\"]|\]\s*\Z)|\{[ \t]*\n\s*\"")
 _BETWEEN_ROWS = re.compile(f"[{BLANK},\\[\\]]*")
 _decode = msgspec.json.Decoder().decode
 
@@ -110,7 +110,8 @@ def parse_json(text: str) -> Any:
 
 
 def check_depth(value: Any) -> None:
-    deque(v.leaves("the row", [value], MAX_DEPTH + 1), maxlen=0)
+    if isinstance(value, dict | list):
+        deque(v.leaves("the row", value, MAX_DEPTH), maxlen=0)
 
 
 def _parse_slowly(text: str) -> Any:

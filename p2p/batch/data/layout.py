@@ -9,6 +9,7 @@ import msgspec
 
 from p2p.batch.data.function import UserFunction, suggest
 from p2p.batch.data.source import Mark, Source
+from p2p.batch.data.text import check_characters
 from p2p.batch.job import Data
 from p2p.errors import P2PError
 from p2p.prompts.values import MAX_INT, BadValue, show, show_all, wrong
@@ -22,15 +23,19 @@ _TRIAL_CALLS = 10
 
 class Layout(msgspec.Struct, frozen=True):
     id_column: str | None  # None: a row's id is its position
+    ids_are_optional: bool  # as in the prompt files of generate.py
     function_makes_ids: bool
     input_columns: list[str]
     columns: list[str]  # of the rows that the user function returns, if there is one
 
-    def id_of(self, row: dict[str, Any]) -> str | int:
+    def id_of(self, row: dict[str, Any], position: int) -> str | int:
         assert self.id_column is not None
         value = row.get(self.id_column)
         if type(value) is str and value:
+            check_characters(value)
             return value
+        if self.ids_are_optional and self.id_column not in row:
+            return position
         if value is None or type(value) is str:
             raise BadValue(f"the row has no {show(self.id_column)}. Give each row an id.")
         # A data frame writes 16 as 16.0 once its column has a gap; past 2**53 digits are lost.
@@ -61,7 +66,8 @@ def find_layout(data: Data, source: Source, function: UserFunction | None) -> La
     if data.id_column is not None and id_column is None:
         hint = suggest(data.id_column, list(dict.fromkeys(stored + columns)))
         raise P2PError(f"{holder} has no id column {show(data.id_column)}. {hint}")
-    return Layout(id_column, made, _input_columns(data, columns, holder), columns)
+    optional = data.id_column is None and id_column == "id"
+    return Layout(id_column, optional, made, _input_columns(data, columns, holder), columns)
 
 
 def _first_rows(source: Source) -> Iterator[tuple[int, dict[str, Any]]]:

@@ -11,14 +11,13 @@ _TEMPLATE_VALUES = ("tools", "documents", "chat_template", "continue_final_messa
 
 class Lengths:
     def __init__(self, model: str | None, limit: int | None, trust_remote_code: bool) -> None:
-        """Without `limit`, the model's own applies. Without `model`, nothing is counted."""
+        """Without `model`, nothing is counted."""
         self._tokenizer: Any = None
         self._limit, self._why_not = limit, "no tokenizer is at hand"
         self._counted = self._tokens = self._longest = self._left_out = 0
         if model is not None:
             try:
                 self._tokenizer = _load_tokenizer(model, trust_remote_code)
-                self._limit = limit or _own_limit(model)
             except Exception as error:  # A model's own code may raise anything.
                 self._why_not = f"the tokenizer of {model} did not load ({_brief(error)})"
 
@@ -54,7 +53,7 @@ class Lengths:
             )
         if self._left_out:
             notes.append(
-                f"Chats that hold more than text, or tool calls, were not counted: {self._left_out:,}."
+                f"Chats with images, sound or tool calls, not counted: {self._left_out:,}."
             )
         return notes
 
@@ -101,17 +100,6 @@ def _load_tokenizer(model: str, trust_remote_code: bool) -> Any:
     from transformers import AutoTokenizer
 
     return AutoTokenizer.from_pretrained(model, trust_remote_code=trust_remote_code)
-
-
-def _own_limit(model: str) -> int | None:
-    from transformers import PreTrainedConfig
-
-    config = PreTrainedConfig.get_config_dict(model)[0]
-    config = config.get("text_config") or config
-    limit = config.get("max_position_embeddings") or config.get("n_positions")
-    # Scaled positions may reach further than this number, by rules that are the server's.
-    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
-    return limit if rope.get("rope_type", rope.get("type")) in (None, "default", "llama3") else None
 
 
 def _brief(error: Exception) -> str:

@@ -61,7 +61,7 @@ def read_cell(name: str, text: str) -> Any:
     try:
         return parse_json(text)
     except BadValue as problem:
-        if len(text) <= _MOST_LITERAL_CHARS:
+        if len(text) <= _MOST_LITERAL_CHARS and text.lstrip().startswith(("[", "{")):
             failures = suppress(ValueError, TypeError, SyntaxError, MemoryError, RecursionError)
             with failures, warnings.catch_warnings(action="ignore"):
                 return ast.literal_eval(text.strip())

@@ -1,22 +1,20 @@
 """The input as a stream of requests: the same rows, in the same order, for every worker."""
 
-import json
 import secrets
 import sys
 from bisect import bisect_right
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from itertools import chain, filterfalse, islice
 from pathlib import Path
 from typing import Any
 
 import msgspec
-from blake3 import blake3
 
 from p2p.batch.data import scan
 from p2p.batch.data.bodies import CHAT, COMPLETION, Bodies
 from p2p.batch.data.formats import open_source
 from p2p.batch.data.function import load_function
-from p2p.batch.data.source import Record
+from p2p.batch.data.source import Record, digest
 from p2p.batch.job import Data
 from p2p.errors import P2PError
 from p2p.prompts.values import BadValue, show
@@ -44,7 +42,7 @@ class Rows:
         self._source = source = open_source(data)
         self._stamp = source.stamp()
         # Offsets in a text file are in a form that belongs to the interpreter.
-        key = _digest([self._stamp, source.options, self._settings(), sys.version_info[:2]])
+        key = digest([self._stamp, source.options, self._settings(), sys.version_info[:2]])
         saved = scan.load(cache, key) if cache else None
         self._scan = saved or scan.scan(data, source, self._function, key)
         if cache and not saved:
@@ -96,9 +94,8 @@ class Rows:
 
     def fingerprint(self) -> dict[str, str]:
         """Digests of all that may not change on a resume, under the names that a user knows."""
-        return {"input": _digest([self._scan.content_digest, self._source.options])} | (
-            self._settings()
-        )
+        content = [self._scan.content_digest, self._source.options]
+        return {"input": digest(content), **self._settings()}
 
     def _settings(self) -> dict[str, str]:
         data, function = self._data, self._function
@@ -110,7 +107,7 @@ class Rows:
             "model": data.model,
             "sample": data.num_samples and [data.num_samples, data.sample_seed],
         }
-        return {name: _digest(value) for name, value in settings.items()}
+        return {name: digest(value) for name, value in settings.items()}
 
     def _records(
         self, indexes: Iterable[int], columns: Collection[str] | None = None
@@ -148,12 +145,14 @@ class Rows:
             return Row(index, own, place, path, None, str(problem))
 
     def _own_id(self, row: dict[str, Any], position: int) -> str | int:
-        own = self.layout.id_of(row)
+        own = self.layout.id_of(row, position)
         if self._scan.repeats and (first := self._scan.first_with_same_id(position)) is not None:
             raise BadValue(
                 f"the id {show(own)} is already that of {self._source.place(first)}. "
                 "Give each row its own id."
             )
+        if self.id_type is int and type(own) is str:
+            raise BadValue(f"the id {show(own)} is not the one that the row had in the scan.")
         return self.id_type(own)
 
     def _check_unchanged(self) -> None:
@@ -178,14 +177,3 @@ def _runs(total: int, part: int, parts: int) -> Iterator[range]:
         yield range(start + part * size, start + (part + 1) * size)
         start += parts * size
     yield range(start + part, min(start + part + 1, total))
-
-
-def _digest(value: Any) -> str:
-    return blake3(json.dumps(_ordered(value), default=repr).encode()).hexdigest(16)
-
-
-def _ordered(value: Any) -> Any:
-    """The order of keys is no change, and YAML's keys may be of mixed types."""
-    if isinstance(value, Mapping):
-        return {str(key): _ordered(value[key]) for key in sorted(value, key=str)}
-    return [_ordered(each) for each in value] if isinstance(value, list | tuple) else value

@@ -48,6 +48,8 @@ class Scan(_Header, kw_only=True):
 def scan(data: Data, source: Source, function: UserFunction | None, key: str) -> Scan:
     layout = find_layout(data, source, function)
     maker = function if layout.function_makes_ids else None
+    # Taken first, so that a change during the scan shows as a change.
+    content_digest = source.content_digest()
     marks = [Mark()]
     digests, positions, numbers = bytearray(), array("q"), array("q")
     rows, ids_are_numbers = 0, True
@@ -57,20 +59,20 @@ def scan(data: Data, source: Source, function: UserFunction | None, key: str) ->
             continue
         try:
             row = source.parse(raw)
-            own = layout.id_of(maker(row) if maker else row)
+            own = layout.id_of(maker(row) if maker else row, rows - 1)
         except BadValue:
             continue
         if type(own) is str:
             ids_are_numbers = False
         # 128 bits stand for the id, so that memory does not depend on how long ids are.
-        digests += blake2b(str(own).encode(errors="surrogatepass"), digest_size=16).digest()
+        digests += blake2b(str(own).encode(), digest_size=16).digest()
         positions.append(rows - 1)
         numbers.append(number)
     repeats, firsts = _find_repeats(digests, positions, numbers)
     return Scan(
         VERSION,
         key,
-        content_digest=source.content_digest(),
+        content_digest=content_digest,
         layout=layout,
         rows=rows,
         ids_are_numbers=ids_are_numbers,

@@ -1,7 +1,8 @@
 """What the readers of all formats have in common."""
 
+import json
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -55,17 +56,28 @@ class Source(ABC):
         return [(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats]
 
     def content_digest(self) -> str:
-        digest = blake3()
+        content = blake3()
         for path in self.files:
             try:
                 with path.open("rb") as file:
                     while chunk := file.read(1 << 20):
-                        digest.update(chunk)
+                        content.update(chunk)
             except OSError as error:
                 raise unreadable(path, error) from None
-        return digest.hexdigest()
+        return content.hexdigest()
 
 
 def unreadable(path: object, error: Exception) -> P2PError:
     cause = getattr(error, "strerror", None) or str(error).strip().partition("\n")[0]
     return P2PError(f"cannot read {path}: {cause.rstrip('.')}.")
+
+
+def digest(value: Any) -> str:
+    return blake3(json.dumps(_ordered(value), default=repr).encode()).hexdigest(16)
+
+
+def _ordered(value: Any) -> Any:
+    """The order of keys is no change, and YAML's keys may be of mixed types."""
+    if isinstance(value, Mapping):
+        return {str(key): _ordered(value[key]) for key in sorted(value, key=str)}
+    return [_ordered(each) for each in value] if isinstance(value, list | tuple) else value

@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 
 from p2p.batch.data.source import Mark, Record, Source, unreadable
 from p2p.errors import P2PError
+from p2p.prompts.escaping import printable
 from p2p.prompts.values import BadValue
 
 BATCH_ROWS = 256
@@ -57,10 +58,10 @@ class TableSource(Source):
 
 class Parquet(TableSource):
     def __init__(self, path: Path) -> None:
-        self.name = path.resolve().name
-        self._root = path if path.is_dir() else path.parent
+        self.name = printable(path.resolve().name)
+        root = path if path.is_dir() else path.parent
         self.files = _find_files(path) if path.is_dir() else [path]
-        self._names = [str(file.relative_to(self._root)) for file in self.files]
+        self._names = [printable(str(file.relative_to(root))) for file in self.files]
         # A folder named lang=en gives its rows that column.
         self._constants = [
             dict(unquote(part).split("=", 1) for part in Path(name).parent.parts if "=" in part)

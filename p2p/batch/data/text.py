@@ -9,10 +9,11 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any, TextIO
+from typing import TextIO
 
 from p2p.batch.data.source import Source, unreadable
 from p2p.errors import P2PError
+from p2p.prompts.escaping import printable
 from p2p.prompts.rows import MAX_ROW_CHARS
 from p2p.prompts.values import BadValue, show
 
@@ -22,14 +23,14 @@ TOO_LONG = f"the row is longer than {MAX_ROW_CHARS:,} characters."
 
 # Bytes that are not text become half a character, so that they spoil only their own row.
 _SPOIL = "p2p.spoil"
-codecs.register_error(_SPOIL, lambda error: ("\udcff", error.end))  # type: ignore[attr-defined]
+codecs.register_error(_SPOIL, lambda error: ("\udcff", error.end))
 _HALF = re.compile("[\ud800-\udfff]")
 _GZIP = b"\x1f\x8b"
 
 
 class TextSource(Source):
     def __init__(self, path: Path, encoding: str | None) -> None:
-        self.name, self.files, self.options = path.name, [path], {"encoding": encoding}
+        self.name, self.files, self.options = printable(path.name), [path], {"encoding": encoding}
         self._encoding = encoding
         with path.open("rb") as file:
             # To seek in a compressed file is to unpack it from its start.
@@ -44,7 +45,7 @@ class TextSource(Source):
         except (OSError, EOFError, zlib.error) as error:
             raise unreadable(path, error) from None
 
-    def _decoded(self, file: IO[bytes] | Any) -> TextIO:
+    def _decoded(self, file: io.BufferedReader | gzip.GzipFile) -> TextIO:
         encoding = self._encoding or json.detect_encoding(file.peek(4)[:4])
         try:
             return io.TextIOWrapper(file, encoding, _SPOIL)
