@@ -2,11 +2,12 @@
 
 import functools
 import sys
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
-from p2p.bench.isolation import isolate
+from p2p.bench.isolation import isolate, isolate_thread
 from p2p.bench.models import fetch_model
 from p2p.errors import P2PError
 
@@ -22,12 +23,20 @@ settings.load_profile("seeded")
 
 def pytest_configure(config):
     try:
+        if hasattr(config, "workerinput"):
+            config.stash[FOLDERS] = {k: Path(v) for k, v in config.workerinput["models"].items()}
+            isolate_thread()  # so that two workers may use the same port
+            return
         config.stash[FOLDERS] = {name: fetch_model(name) for name in (SMOL, GPT2)}
         isolate()
         if hub := sys.modules.get("huggingface_hub.constants"):
             hub.HF_HUB_OFFLINE = True
     except P2PError as error:
         raise pytest.UsageError(str(error)) from None
+
+
+def pytest_configure_node(node):
+    node.workerinput["models"] = {k: str(v) for k, v in node.config.stash[FOLDERS].items()}
 
 
 @pytest.fixture(scope="session")

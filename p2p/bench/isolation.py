@@ -17,11 +17,16 @@ def isolate() -> None:
 
     Call it before any thread starts: a thread that already runs would stay outside.
     """
+    if len(list(Path("/proc/self/task").iterdir())) > 1:
+        raise RuntimeError("isolate() must run before any thread starts")
+    isolate_thread()
+
+
+def isolate_thread() -> None:
+    """The same for this thread alone, in a process that has already been cut off."""
     ip = shutil.which("ip", path=f"{os.environ.get('PATH', os.defpath)}:/usr/sbin:/sbin")
     if ip is None:
         raise P2PError("the `ip` program is missing. Install iproute2 (apt install iproute2).")
-    if len(list(Path("/proc/self/task").iterdir())) > 1:
-        raise RuntimeError("isolate() must run before any thread starts")
 
     uid, gid = os.getuid(), os.getgid()
     libc = ctypes.CDLL(None, use_errno=True)
