@@ -37,14 +37,13 @@ def _in_array(task: int, workers: int | None) -> tuple[int, int]:
     first, step = first or 0, _number("SLURM_ARRAY_TASK_STEP") or 1
     count = count or ((last or task) - first) // step + 1
     is_even = last is None or last == first + (count - 1) * step
-    # Any other array is some tasks of an earlier one, whose size only the user knows.
-    is_whole = is_even and (first == 0 or (first <= step and count > 1))
-    if is_whole and workers in (None, count):
+    # Some tasks of an earlier array look like a whole one. The output folder then refuses them.
+    if is_even and workers in (None, count):
         return (task - first) // step, count
     if workers is None:
         raise P2PError(
-            f"this array's indices, from {first} to {last}, look like a part of a larger one. "
-            "Give --num-workers, and each index is a rank; or submit the whole array again."
+            f"this array's indices, from {first} to {last}, have gaps. Give --num-workers, and "
+            "each index is a rank; or submit the whole array again."
         )
     return task, workers
 

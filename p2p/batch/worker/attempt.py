@@ -1,6 +1,7 @@
 """Waits for the server, then sends the rows while it watches the server and the signals."""
 
 import asyncio
+import itertools
 import logging
 import os
 import signal
@@ -63,14 +64,16 @@ class _Attempt:
                 self._report.measure()
 
     async def _until_healthy(self) -> None:
-        how, problem, pause_s = self._job.server, "it does not answer", _LOOK_S / 2
+        how, problem = self._job.server, "it does not answer"
         try:
             async with asyncio.timeout(how.health_wait_s):
-                while found := await self._client.ill_health():
-                    if pause_s < _LOOK_S:
+                for looks in itertools.count():
+                    if not (found := await self._client.ill_health()):
+                        return
+                    if not looks:
                         log.info("waiting for the server, for %g s at most.", how.health_wait_s)
-                    problem, pause_s = found, min(max(1.3 * pause_s, _LOOK_S), 1)
-                    await asyncio.sleep(min(pause_s, how.health_interval_s))
+                    problem = found
+                    await asyncio.sleep(min(_LOOK_S * (1 + looks / 4), 2, how.health_interval_s))
         except TimeoutError:
             raise ServerFault(
                 f"the server was not healthy within {how.health_wait_s:g} s ({problem})."

@@ -27,6 +27,10 @@ class Layout:
         """A file that only this part's worker writes."""
         return self.private / f"rank_{self.part}" / name
 
+    @property
+    def progress(self) -> Path:
+        return self.own("progress.json")
+
     def beside_results(self, name: str) -> Path:
         return (self.private if self.format == "parquet" else self.folder) / name
 

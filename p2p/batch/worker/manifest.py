@@ -12,6 +12,7 @@ from p2p.batch.worker.layout import Layout
 from p2p.errors import P2PError
 
 VERSION = 1  # of all that a worker keeps in the folder
+_WORKERS = "number of workers"
 _ELSEWHERE = "choose another output folder"
 
 
@@ -23,7 +24,7 @@ class Manifest(msgspec.Struct):
 
 def of(job: Job, rows: Rows) -> Manifest:
     settings = {
-        "number of workers": str(job.parts),
+        _WORKERS: str(job.parts),
         "output format": job.output_format,
         "--replicate setting": f"on, with seed {job.data.sample_seed}" if job.replicate else "off",
     }
@@ -62,9 +63,12 @@ def check(layout: Layout, wanted: Manifest) -> bool:
         if found.settings.get(name) != now
     ]
     if changes:
+        workers = found.settings.get(_WORKERS)
+        hint = f" (for some tasks of an array, add --num-workers {workers})"
+        hint = "" if workers == wanted.settings[_WORKERS] else hint
         raise P2PError(
             f"{' and '.join(changes)} changed since the results in {layout.folder} were begun. "
-            f"Undo that to resume, or {_ELSEWHERE}."
+            f"Undo that to resume{hint}, or {_ELSEWHERE}."
         )
     return True
 
@@ -79,7 +83,7 @@ def refuse_overlap(layout: Layout, input_path: str) -> None:
     if not os.path.exists(source):  # noqa: PTH110 (a name on the Hub may be no valid path)
         return
     source, folder = source.resolve(), layout.folder.resolve()
-    written = (folder, layout.results, layout.metadata)
+    written = (folder,) if layout.format == "parquet" else (folder, layout.results, layout.metadata)
     if any(path.exists() and path.samefile(source) for path in written):
         problem = "is the input"
     elif folder.is_relative_to(source):

@@ -71,7 +71,8 @@ class ParquetStore:
         for path in self._layout.tables():
             self._last = int(path.stem[-6:])
             for result in _results(path, columns.WITHOUT_RESPONSE):
-                if not offer(result) and result.error:
+                offer(result)
+                if drop_errors and result.error:
                     with_errors.add(path)
         # Before errors leave the files, or a kill would bring them back from a journal.
         for path in self._layout.journals():

@@ -35,6 +35,7 @@ class Part:
         self.report.progress.rows = self._total = rows.count(*self._share)
         self._store = _store(layout, rows.id_type)
         self._recovered: int | None = None  # rows, once all have been counted
+        self._fault: Exception | None = None
 
     @property
     def rows_left(self) -> int:
@@ -70,34 +71,39 @@ class Part:
 
     def checkpoint(self) -> None:
         """Another thread may call this while results are added."""
-        self._claim.check()
-        self._store.checkpoint()
-        self.report.save(self.report.progress)
+        try:
+            self._claim.check()
+            self._store.checkpoint()
+            self.report.save(self.report.progress)
+        except Exception as error:
+            self._fault = error  # Whoever called may have stopped waiting.
+            raise
 
     def close(self) -> None:
         self._claim.check()
         self._store.close()
+        if self._fault:
+            raise self._fault
 
     def end(self, error: str | None = None) -> None:
-        is_counted = self._recovered is not None
-        last = self.report.progress if is_counted else self.report.earlier
-        is_done = is_counted and not self.rows_left
-        last.state = "crashed" if error else "done" if is_done else "stopped"
-        last.error = error
-        if self._recovered not in (None, self.report.count) or is_done:
+        report, is_counted = self.report, self._recovered is not None
+        if not is_counted:
+            report.progress = report.earlier
+        last, is_done = report.progress, is_counted and not self.rows_left
+        last.state, last.error = "crashed" if error else "done" if is_done else "stopped", error
+        if is_done or self._recovered not in (None, report.count):
             last.idle_attempts = 0
         elif not error:
             last.idle_attempts += 1
-        self.report.progress = last
-        if not self._total:  # More workers than rows: a reader still finds every rank's file.
+        if is_done and not self._total:  # More workers than rows: each still leaves its files.
             self.begin()
             if self.layout.format == "jsonl":
                 self.layout.results.touch()
         try:
-            if is_counted and (self.report.count or is_done):
-                self.report.save_metadata()
+            if is_done or (is_counted and report.count):
+                report.save_metadata()
         finally:
-            self.report.save(last)
+            report.save(last)
 
     def _keep_input(self, source: Path) -> None:
         copy = (

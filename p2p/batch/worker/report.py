@@ -37,7 +37,7 @@ class Report:
 
     def __init__(self, job: Job, layout: Layout) -> None:
         self._job, self._layout = job, layout
-        self._path = job.progress_file or layout.own("progress.json")
+        self._path = job.progress_file or layout.progress
         try:
             self.earlier = progress.read(self._path) or Progress()
         except P2PError:  # All but the times can be counted again.

@@ -78,11 +78,7 @@ class Sender:
     async def _result(self, row: Row) -> Result | None:
         if row.body is None or row.problem:
             return failure(row.index, row.id, "invalid_row", _placed(row, row.problem or ""))
-        try:
-            data = msgspec.json.encode(self._seeded(row.body, row.index))
-        except (TypeError, ValueError, OverflowError, RecursionError) as error:
-            return failure(row.index, row.id, "invalid_row", _placed(row, f"not JSON: {error}"))
-
+        data = msgspec.json.encode(self._seeded(row.body, row.index))
         while reply := await self._with_retries(row.path, data):
             if reply.verdict is Verdict.ANSWERED:
                 counts = await tokens.count(reply.body, self._tokenizer)

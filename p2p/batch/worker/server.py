@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -104,14 +105,24 @@ class Server:
             text = text.replace(secret, "[secret]")
         return text
 
+    def wait_for_port(self) -> None:
+        """A killed worker's server may still be ending. A neighbour's may have another model."""
+        deadline = time.monotonic() + guard.GRACE_S
+        while self._how.command and _listens(self.base_url or ""):
+            if time.monotonic() > deadline:
+                raise P2PError(
+                    f"something already listens at {self.base_url}, which the server command "
+                    "needs. If workers share a node, write $SERVER_PORT for the port in the "
+                    "command and in the URL."
+                )
+            time.sleep(0.1)
+
     def __enter__(self) -> Self:
         if self._command is None:
             return self
         if self.is_own:
             self._folder.mkdir(parents=True, exist_ok=True)
             replica.forget_url(self._folder)
-        else:
-            _refuse_busy_port(self._base_url or "")
         log = _open_log(self._how.log_file)
         self._process = subprocess.Popen(
             [sys.executable, "-P", guard.__file__, *self._command],
@@ -168,8 +179,8 @@ def _unescaped(text: str) -> str:
 def _checked_url(url: str) -> str:
     try:
         parts = urlsplit(url.strip().rstrip("/"))
-        is_valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-        is_valid = is_valid and (parts.hostname or "").encode("idna")
+        host = (parts.hostname or "").encode("idna")
+        is_valid = parts.scheme in ("http", "https") and bool(host) and parts.port != 0
     except ValueError:
         is_valid = False
     if "@" in url or "?" in url:
@@ -184,14 +195,11 @@ def _free_port() -> int:
         return probe.getsockname()[1]
 
 
-def _refuse_busy_port(url: str) -> None:
-    """Otherwise the worker would use a neighbour's server, and maybe another model."""
+def _listens(url: str) -> bool:
     parts = urlsplit(url)
     with suppress(OSError), socket.create_connection((parts.hostname, parts.port or 80), 1):
-        raise P2PError(
-            f"something already listens at {url}, where the server command is to listen. If "
-            "workers share a node, write $SERVER_PORT for the port in the command and the URL."
-        )
+        return True
+    return False
 
 
 def _open_log(path: Path | None) -> BinaryIO:

@@ -16,9 +16,10 @@ from p2p.errors import P2PError
 log = logging.getLogger(__name__)
 
 SAMPLES = 20
-_COLUMNS = ["custom_id", "prompt", "reasoning", "generation", "finish_reason"]
+_COLUMNS: list[Any] = ["custom_id", "prompt", "reasoning", "generation", "finish_reason"]
 _CONFIG = ("model", "input", "num_samples", "rank", "num_workers", "seed", "rows")
 _START_S = 30
+_FINISH_S = 30
 
 
 def require(job: Job) -> None:
@@ -48,7 +49,11 @@ class Tracker:
         folder = os.environ.get("WANDB_DIR") or self._part.layout.private
         # The console and the command line may hold what the user never meant to upload.
         settings = wandb.Settings(
-            console="off", x_disable_meta=True, disable_git=True, init_timeout=_START_S
+            console="off",
+            x_disable_meta=True,
+            disable_git=True,
+            init_timeout=_START_S,
+            finish_timeout=_FINISH_S,
         )
         self._run = wandb.init(
             project=tracking.project or os.environ.get("WANDB_PROJECT") or "p2p-batch",

@@ -64,13 +64,17 @@ def _work_on(part: Part, server: Server, stop: Stop) -> Progress:
         with suppress(Stopped):
             with stop.at_once():
                 part.recover()
-            if part.rows_left:
+            if part.rows_left > 0:
                 part.report.save(part.report.progress)
+                with stop.at_once():
+                    server.wait_for_port()
                 with server:
                     with stop.at_once():
                         tracker.start()
                     with closing(part):  # before the server, which may be slow to end
                         attempt.run(part, server, stop, tracker)
+        if part.rows_left and not stop.signal:
+            raise P2PError(f"rank {part.job.part} in {part.layout.folder} has results of others.")
         part.end()
     except Taken:
         raise
