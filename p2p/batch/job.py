@@ -1,5 +1,6 @@
 """What one worker is to do. `p2p batch run` makes it from flags, and a run from its config."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -39,6 +40,12 @@ class Server:
     health_wait_s: float = 600
     health_interval_s: float = 20  # at most; a worker may look sooner
     log_file: Path | None = None  # None: the worker's standard error
+
+    def flag(self, name: str) -> str | None:
+        """The value that `flags` give an option, as `--name` or through `--engine-arg`."""
+        spelt = name.replace("-", "[-_]")
+        given = re.findall(rf"(?:^--|[ =](?:--)?){spelt}[= ](\S+)", " ".join(self.flags))
+        return given[-1] if given else None
 
 
 @dataclass(frozen=True)

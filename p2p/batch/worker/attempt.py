@@ -11,8 +11,10 @@ from typing import Any
 
 import uvloop
 
+from p2p import logs
 from p2p.batch.worker.client import Client
 from p2p.batch.worker.part import Part
+from p2p.batch.worker.records import Result
 from p2p.batch.worker.sender import Sender, ServerFault
 from p2p.batch.worker.server import Server
 from p2p.batch.worker.stop import Stop
@@ -84,8 +86,14 @@ class _Attempt:
         connections = min(self._job.limits.connections or self._server.connections, left)
         log.info("sending %d rows to %s, %d at a time.", left, self._server.base_url, connections)
         tokenizer = self._client.count_tokens if self._server.is_own else None
-        sender = Sender(self._job, self._client, tokenizer, self._stop, part.add)
-        await sender.send(part.requests(self._report.finished.__contains__), connections)
+
+        def keep(result: Result) -> None:
+            part.add(result)
+            bar.advance(self._report.note)
+
+        with logs.Progress(left, "row") as bar:
+            sender = Sender(self._job, self._client, tokenizer, self._stop, keep)
+            await sender.send(part.requests(self._report.finished.__contains__), connections)
 
     async def _watch(self, has_grace: bool) -> None:
         stop, is_told = self._stop, False

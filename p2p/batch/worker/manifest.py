@@ -25,6 +25,7 @@ class Manifest(msgspec.Struct):
 def of(job: Job, rows: Rows) -> Manifest:
     settings = {
         _WORKERS: str(job.parts),
+        "model's revision": job.server.flag("revision") or "the default",
         "output format": job.output_format,
         "--replicate setting": f"on, with seed {job.data.sample_seed}" if job.replicate else "off",
     }

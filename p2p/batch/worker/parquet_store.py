@@ -1,7 +1,8 @@
 """Results as Parquet files, with a journal for those that came since the last checkpoint.
 
 A checkpoint replaces the part's last file with one that has the journal's rows too, until that
-file is full. It takes one rename, so the folder never holds a row twice or half a file.
+file is full. It takes one rename, so the folder never holds a row twice or half a file. The old
+row groups keep their bytes and places, for a reader that has read the old footer.
 """
 
 import threading
@@ -20,6 +21,7 @@ from p2p.errors import P2PError
 
 FULL_ROWS = 100_000
 FULL_BYTES = 64 * 2**20  # in memory
+_FULL_GROUPS = 120
 _CHECKPOINT_S = 60
 _JOURNAL_BYTES = 16 * 2**20  # at which a checkpoint comes sooner
 _BATCH_ROWS = 1024
@@ -53,7 +55,7 @@ def _results(path: Path, names: list[str] | None = None) -> Iterator[Result]:
 
 class ParquetStore:
     def __init__(self, layout: Layout, id_type: type) -> None:
-        self._layout, self._id_type = layout, id_type
+        self._layout, self._id_type, self._schema = layout, id_type, columns.schema(id_type)
         self._journal: disk.Appender | None = None
         self._journals = 0
         self._swap = threading.Lock()
@@ -78,8 +80,12 @@ class ParquetStore:
         for path in self._layout.journals():
             self._fold(path, offer)
         for path in with_errors:
-            table = self._read(path)
-            self._write(path, table.filter(table["error"].is_null()))
+            table = pa.concat_tables(self._groups(path))
+            table = table.filter(table["error"].is_null())
+            if table.num_rows:
+                self._write(path, [table])
+            else:  # `datasets` cannot read a file with no rows.
+                path.unlink()
 
     def add(self, result: Result) -> None:
         with self._swap:
@@ -120,21 +126,23 @@ class ParquetStore:
 
     def _extend(self, tables: list[pa.Table]) -> None:
         path = self._layout.table(self._last)
-        table = pa.concat_tables([self._read(path), *tables] if path.exists() else tables)
-        self._write(path, table)
-        if _is_full(table):
+        groups = [*(self._groups(path) if path.exists() else []), pa.concat_tables(tables)]
+        self._write(path, groups)
+        if _is_full(*groups) or len(groups) >= _FULL_GROUPS:
             self._last += 1
 
-    def _read(self, path: Path) -> pa.Table:
+    def _groups(self, path: Path) -> list[pa.Table]:
         with pq.ParquetFile(path) as file:
-            return file.read(use_threads=False).cast(columns.schema(self._id_type))
+            groups = (file.read_row_group(n, use_threads=False) for n in range(file.num_row_groups))
+            return [group.cast(self._schema) for group in groups]
 
-    def _write(self, path: Path, table: pa.Table) -> None:
-        if not table.num_rows:  # `datasets` cannot read a file with no rows.
-            path.unlink()
-            return
-        with disk.replacing(path, self._layout.own("draft")) as file:
-            pq.write_table(table, file, compression="zstd", row_group_size=16 * _BATCH_ROWS)
+    def _write(self, path: Path, groups: list[pa.Table]) -> None:
+        with (
+            disk.replacing(path, self._layout.own("draft")) as file,
+            pq.ParquetWriter(file, self._schema, compression="zstd") as writer,
+        ):
+            for group in groups:
+                writer.write_table(group.combine_chunks())  # Chunks would decide where pages end.
 
 
 def _is_full(*tables: pa.Table) -> bool:

@@ -95,7 +95,7 @@ def from_lines(file: BinaryIO) -> Iterator[tuple[bytes, Result | None]]:
         try:
             result = _from_line(line.removeprefix(codecs.BOM_UTF8))
         except (ValueError, msgspec.DecodeError, RecursionError):
-            is_torn = not line.endswith(b"\n")
+            is_torn = not line.endswith(b"\n") and b"\r{" not in line
             if not (is_torn or _HOLE in line or line.isspace()):
                 raise P2PError(
                     f"{file.name} line {number}: not a result of `p2p batch`, which is one line "

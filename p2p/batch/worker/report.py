@@ -1,7 +1,6 @@
-"""A part's totals: its progress file, its metadata, and the lines in its log."""
+"""A part's totals: its progress file and its metadata."""
 
 import json
-import logging
 import re
 import time
 from collections import deque
@@ -12,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-from tqdm import tqdm
 
 from p2p import files
 from p2p.batch import progress
@@ -24,11 +22,8 @@ from p2p.batch.worker.records import Result, Seen
 from p2p.batch.worker.sender import seed_of
 from p2p.errors import P2PError
 
-log = logging.getLogger(__name__)
-
 _MAX_HISTORY = 200
 _LATELY_S = 120
-_LOG_EVERY_S = 30
 _OTHER_CAUSES = "other causes"
 
 
@@ -51,7 +46,7 @@ class Report:
         self.finished = Seen()
         self._answer_tokens = self._estimated = 0
         self._recent: deque[tuple[float, int, int]] = deque()
-        self._logged_at = time.monotonic()
+        self.note = ""  # for the progress bar
 
     @property
     def count(self) -> int:
@@ -98,18 +93,7 @@ class Report:
         now.history.append((round(time.time(), 1), self.count, now.completion_tokens))
         if len(now.history) > _MAX_HISTORY:
             _thin(now.history)
-        if time.monotonic() - self._logged_at >= _LOG_EVERY_S:
-            self._logged_at = time.monotonic()
-            log.info("%s", self._line())
-
-    def _line(self) -> str:
-        now = self.progress
-        line = f"{self.count:,} of {now.rows:,} rows, {now.failed:,} failed"
-        if now.rows_per_s:
-            left = tqdm.format_interval(((now.rows or 0) - self.count) / now.rows_per_s)
-            line += f"; {now.rows_per_s:,.1f} rows/s, {now.completion_tokens_per_s:,.0f} tokens/s"
-            line += f", {left} left"
-        return line
+        self.note = f"{now.failed:,} failed, {now.completion_tokens_per_s:,.0f} tokens/s"
 
     def metadata(self) -> dict[str, Any]:
         job, now = self._job, self.progress
@@ -124,6 +108,7 @@ class Report:
             "state": now.state,
             "model": job.data.model,
             "input": job.data.path,
+            "request_values": dict(job.data.request_values),
             "num_samples": job.data.num_samples,
             "sample_seed": job.data.sample_seed if job.data.num_samples else None,
             "rank": job.part,
@@ -156,7 +141,7 @@ class Report:
         progress.write(self._path, what)
 
     def save_metadata(self) -> None:
-        text = json.dumps(self.metadata(), indent=2) + "\n"
+        text = json.dumps(self.metadata(), indent=2, default=str) + "\n"
         files.replace(self._layout.metadata, text.encode())
 
 

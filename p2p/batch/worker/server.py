@@ -3,12 +3,12 @@
 import os
 import re
 import secrets
+import signal
 import socket
 import subprocess
 import sys
 import threading
 import time
-from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from string import Template
@@ -29,7 +29,7 @@ _SHORTEST_SECRET = 8  # "EMPTY" and "none" are what people give a server that ne
 # They describe the worker's place among workers, and `p2p serve` would take them for a stage's.
 _NOT_THE_SERVERS = ("RANK", "WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
 _SET_BY_US = ("--host", "--port", "--api-key", "--served-model-name", "--url-file", "--rank")
-_ERROR_LINE = re.compile(r"\berror: |\w*(Error|Exception)\b:|\b(FATAL|CRITICAL)\b|not found")
+_ERROR_LINE = re.compile(r"\berror: |(Error|Exception):|\b(FATAL|CRITICAL)\b|not found")
 _OTHERS_CONNECTIONS = 256
 _QUEUE = 1024  # what `p2p serve` lets wait, and the most that vLLM runs at once by default
 
@@ -97,7 +97,8 @@ class Server:
         """Enough to keep it full."""
         if not self.is_own:
             return _OTHERS_CONNECTIONS
-        running = _max_num_seqs(self._how.flags)
+        given = self._how.flag("max-num-seqs") or ""
+        running = int(given) if given.isdecimal() else 0
         return running + min(max(running, 32), _QUEUE) if running else _QUEUE
 
     def redacted(self, text: str) -> str:
@@ -150,6 +151,8 @@ class Server:
         if self._process is None or (code := self._process.poll()) is None:
             return None
         self._reader.join(1)
+        if code == 128 + signal.SIGKILL:
+            return self.with_last_error("the server was killed, perhaps for lack of memory.")
         said = self._last_error or self._last_line
         return f"the server ended with exit code {code}" + (f": {said}" if said else ".")
 
@@ -210,8 +213,3 @@ def _open_log(path: Path | None) -> BinaryIO:
         return path.open("ab", buffering=0)
     except OSError as error:
         raise cannot_write(path, error) from None
-
-
-def _max_num_seqs(flags: Sequence[str]) -> int | None:
-    given = re.findall(r"max[-_]num[-_]seqs[= ](\d{1,6})\b", " ".join(flags))
-    return int(given[-1]) if given else None

@@ -2,6 +2,7 @@
 
 import json
 
+import pyarrow.dataset
 import pyarrow.parquet as pq
 import pytest
 from hypothesis import given
@@ -32,7 +33,7 @@ def test_every_reader_sees_one_table_though_a_part_has_only_errors(rig, tmp_path
     assert len(files) == 3 and len({pq.read_schema(path) for path in files}) == 1
     assert rig.ids() == ids == sorted(pandas.read_parquet(rig.out)["id"])
     loaded = datasets.load_dataset(str(rig.out), split="train", cache_dir=str(tmp_path / "cache"))
-    failed, plain, calling = loaded.sort("id")
+    failed, plain, calling = sorted(loaded, key=lambda row: row["id"])
     assert failed["response"] is None and failed["error"]["status_code"] == 400
     assert plain["response"]["choices"][0]["message"]["content"] == "echo: plain"
     assert plain["response"]["usage"]["completion_tokens"] == 2
@@ -60,6 +61,20 @@ def test_checkpoints_fill_few_files_that_can_be_read_meanwhile(rig, monkeypatch)
     assert len(set(sizes)) > 2 and all(rows == distinct for rows, distinct in sizes)
     assert ours == sorted(ours) and ours[-1] == 150
     assert rig.ids() == ids and len(rig.layout().tables()) <= 3 and not rig.layout().journals()
+
+
+def test_a_reader_that_has_the_old_footer_outlasts_a_checkpoint(rig):
+    rig.layout().own("").mkdir(parents=True)
+    store, readers = parquet_store.ParquetStore(rig.layout(), int), []
+    for index in range(1, 3001):
+        response = {"choices": [{"text": f"{index} " * (index % 400)}]}
+        store.add(Result(index, index, response, None, Counts()))
+        if index in (7, 2900, 3000):
+            store.close()
+            readers.append(pyarrow.dataset.dataset(rig.out))
+            assert readers[-1].count_rows() == index
+    whole = pq.read_table(rig.out)
+    assert [reader.to_table() for reader in readers] == [whole[:7], whole[:2900], whole]
 
 
 def test_a_damaged_file_is_named_and_its_rows_run_again(rig):

@@ -12,6 +12,7 @@ import pytest
 
 from p2p.batch.worker import claim, parquet_store, stop
 from p2p.batch.worker.claim import Claim, Taken
+from p2p.cli.main import main
 from tests.batch.worker.rig import numbered
 from tests.support.serving import eventually
 
@@ -137,7 +138,11 @@ def test_what_decides_the_requests_may_not_change(rig):
         (["--replicate"], "--replicate"),
     ):
         assert named in rig.batch(*flags, code=1)
+    own = [word for word in rig.words("--revision", "v2") if "base-url" not in word]
+    own.remove(rig.server.base_url)
+    assert main(own) == 1
     rig.batch("--max-connections", 1, "--max-retries", 9)
+    assert "revision (from the default to v2)" in rig.log
     rig.write(numbered(5))
     assert "the input changed" in rig.batch(code=1)
     assert rig.layout().results.read_bytes() == before and rig.progress().state == "done"
