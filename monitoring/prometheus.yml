@@ -5,5 +5,5 @@ global:
 scrape_configs:
   - job_name: p2p
     static_configs:
-      # Rank 0 of each ring. It reports for all of its stages.
+      # Each fleet, and rank 0 of each ring. It reports for all of its stages.
       - targets: ["127.0.0.1:8000"]

@@ -79,6 +79,7 @@ def test_prometheus_scrapes_a_real_ring_and_every_panel_has_data(server, tmp_pat
         for panel in DASHBOARD["panels"]
         if panel["type"] != "row"
         for target in panel["targets"]
+        if "$ring" in target["expr"]
     ]
     with running_prometheus(tmp_path, instance) as query:
         server.stream("Count: one, two,", 8).whole()

@@ -1,0 +1,86 @@
+"""`p2p fleet`: one OpenAI endpoint in front of replicas that follow the load."""
+
+import argparse
+import logging
+import os
+
+import msgspec
+
+from p2p.errors import P2PError
+from p2p.fleet import config as config_file
+from p2p.fleet import status
+from p2p.fleet.home import Home
+
+log = logging.getLogger(__name__)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("action", nargs="?", choices=["status"], help="show the fleet of --config, or all fleets")
+    add("--config", metavar="FILE", help="the fleet's YAML or JSON file")
+    add("--host", default="127.0.0.1", help="the address to listen on (default: 127.0.0.1)")
+    add("--port", type=int, default=8000, help="(default: 8000)")
+    add("--json", action="store_true", help="with status: a line of JSON for each fleet")
+
+
+def run(args: argparse.Namespace) -> None:
+    if args.action == "status":
+        _show(args.config, args.json)
+    elif args.config is None:
+        raise P2PError("give the fleet's config with --config FILE. It needs only `model: NAME`.")
+    elif not 0 <= args.port <= 65535:
+        raise P2PError(f"--port is {args.port}. Give 0 to 65535.")
+    else:
+        _serve(args.config, args.host, args.port)
+
+
+def _serve(path: str, host: str, port: int) -> None:
+    from p2p.cli import serve
+    from p2p.fleet import run as fleet
+    from p2p.serve.listener import Listener
+
+    config = config_file.read(path)
+    home, key = Home.of(path, config.name), "".join(serve._keys(None))
+    with home.locked(), Listener(host, port) as listener:
+        before = status.read(home.status_file)
+        if config.max_replicas and not (before and before.fingerprint == config.fingerprint):
+            _check_flags(config.flags, path)
+        if not (listener.is_local or key):
+            log.warning(
+                "anyone who can reach %s can use this fleet. Set VLLM_API_KEY.", listener.place
+            )
+        fleet.run(config, home, listener, key)
+
+
+def _check_flags(words: list[str], path: str) -> None:
+    """As each replica will read them."""
+    from p2p.cli import flags, serve
+    from p2p.serve.front import Front, Start
+
+    parser = argparse.ArgumentParser(allow_abbrev=False, exit_on_error=False, add_help=False)
+    serve.add_arguments(parser)
+    try:
+        args, others = parser.parse_known_args(words)
+        flags.settings_from(args)
+        if others:
+            log.info("checking engine_args with vLLM's parser")
+            with Front(Start(others, None, os.getpid())) as front:
+                front.engine_options()
+    except (argparse.ArgumentError, P2PError) as error:
+        raise P2PError(f"{path}: engine_args: {error}") from None
+
+
+def _show(path: str | None, as_json: bool) -> None:
+    homes = Home.all() if path is None else [Home.of(path, config_file.read(path).name)]
+    found = [(home, seen) for home in homes if (seen := status.read(home.status_file))]
+    if not found:
+        raise P2PError(f"no fleet has run{f' from {path}' if path else ''}. Start one first.")
+    for number, (home, seen) in enumerate(found):
+        if as_json:
+            fields = msgspec.structs.asdict(seen) | {"is_running": home.is_running()}
+            print(msgspec.json.encode(fields).decode())
+        else:
+            print(
+                "\n" * bool(number)
+                + status.describe(seen, home.is_running(), home.path / "replicas")
+            )

@@ -1,0 +1,159 @@
+"""What a client gets from a fleet whose stand-in replicas work, fail and die."""
+
+import os
+import signal
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx2
+import openai
+import pytest
+
+from p2p.serve.refusals import MAX_BODY_BYTES
+from tests.fleet.fleets import Fleets
+from tests.support.serving import eventually
+
+
+@pytest.fixture(scope="module")
+def running(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("fleet")
+    with pytest.MonkeyPatch.context() as patch, Fleets(folder) as fleets:
+        patch.setenv("XDG_STATE_HOME", str(folder / "state"))
+        yield fleets, fleets.serve(min_replicas=2, max_replicas=2)
+
+
+@pytest.fixture
+def two(running):
+    """A fleet with two ready replicas, which has got over any earlier test's crashes."""
+    _, fleet = running
+    fleet.wait_until(
+        lambda: (
+            not fleet.metric("crashes_in_a_row")
+            and fleet.metric("replicas", state="ready") == 2
+            and list(fleet.states().values()) == ["ready"] * 2
+        )
+    )
+    return running
+
+
+def holder(fleets, prompt):
+    return eventually(lambda: fleets.seen("asked", prompt=prompt), 60)[0]["replica"]
+
+
+def test_a_stream_passes_token_by_token_and_requests_spread_by_load(two):
+    fleets, fleet = two
+    streams = [fleet.stream("after spread", 2) for _ in range(6)]
+    fleet.wait_until(lambda: all(stream.text for stream in streams))
+    assert sorted(stream.text for stream in streams) == sorted([*fleet.states()] * 3)
+    fleets.touch("spread")
+    assert all(stream.wait().text.endswith(" says hi") for stream in streams)
+
+
+def test_a_conversation_stays_on_its_replica_though_the_other_has_less_to_do(two):
+    fleets, fleet = two
+    system = {"role": "system", "content": "Answer in rhyme. " * 100}
+
+    def chat(text):
+        messages = [system, {"role": "user", "content": text}]
+        raw = fleet.client.chat.completions.with_raw_response.create(
+            model="tiny", messages=messages
+        )
+        return raw.headers["X-Replica"]
+
+    with ThreadPoolExecutor() as threads:
+        first = threads.submit(chat, "before rhyme")
+        busy = holder(fleets, "before rhyme")
+        assert chat("and another") == busy != fleet.ask().split()[0]
+        fleets.touch("rhyme")
+        assert first.result() == busy
+
+
+def test_strangers_and_bad_requests_are_refused_before_any_replica_sees_them(two):
+    fleets, fleet = two
+    before = fleets.seen("asked")
+    for headers in ({}, {"Authorization": "Bearer wrong"}, {"Authorization": b"Bearer \xff"}):
+        for method, path in (("GET", "/v1/models"), ("POST", "/tokenize"), ("GET", "/other")):
+            assert fleet.request(method, path, headers=headers).status_code == 401
+    for path, body, code, said in [
+        ("/v1/completions", b"{", 400, "JSON"),
+        ("/v1/completions", b'{"prompt": ' + b"[" * 100_000, 400, "JSON"),
+        ("/v1/completions", b'{"model": "other", "prompt": "x"}', 404, "serves 'tiny'"),
+        ("/v1/completions", iter([b" " * 2**20] * (MAX_BODY_BYTES // 2**20 + 1)), 413, "32 MiB"),
+        ("/v1/embeddings", b"{}", 400, "generates text"),
+        ("/v1/files", b"{}", 404, "POST /v1/files"),
+    ]:
+        answer = fleet.request("POST", path, content=body)
+        assert answer.status_code == code and said in answer.json()["error"]["message"]
+    assert fleets.seen("asked") == before
+    url = fleets.started(next(iter(fleet.states())))["url"]
+    assert httpx2.get(f"{url}/v1/models", trust_env=False).status_code == 401
+
+
+@pytest.mark.parametrize(
+    ("prompt", "stream"), [("before", False), ("before", True), ("after", True)]
+)
+def test_a_client_that_hangs_up_ends_its_request_at_the_replica(two, prompt, stream):
+    fleets, fleet = two
+    hung_up, prompt = len(fleets.seen("hung up")), f"{prompt} never-{stream}"
+    body = f'{{"prompt": "{prompt}", "stream": {str(stream).lower()}}}'
+    with socket.create_connection(("127.0.0.1", httpx2.URL(fleet.url).port)) as client:
+        head = f"Host: x\r\nAuthorization: Bearer {fleet.key}\r\nContent-Length: {len(body)}"
+        client.sendall(f"POST /v1/completions HTTP/1.1\r\n{head}\r\n\r\n{body}".encode())
+        holder(fleets, prompt)
+    fleet.wait_until(lambda: len(fleets.seen("hung up")) == hung_up + 1)
+    assert len(fleets.seen("asked", prompt=prompt)) == 1
+
+
+def test_an_error_of_one_replica_is_tried_elsewhere_and_one_of_all_is_passed_on(two):
+    fleets, fleet = two
+    first, second = fleet.states()
+    assert fleet.ask(f"fail {first}") == f"{second} says hi"
+    fleet.wait_until(lambda: fleet.ask().startswith(first))
+    assert fleet.stream(f"fail {first}", 2).wait().text == f"{second} says hi"
+    assert len(fleets.seen("asked", prompt=f"fail {first}")) == 4
+    with pytest.raises(openai.InternalServerError, match="the engine is dead"):
+        fleet.ask("fail everywhere")
+    assert len(fleets.seen("asked", prompt="fail everywhere")) == 3
+
+
+def test_a_death_costs_only_the_streams_that_had_begun_there(two):
+    fleets, fleet = two
+    with ThreadPoolExecutor() as threads:
+        begun = [fleet.stream("after death", 2) for _ in range(2)]
+        fleet.wait_until(lambda: all(stream.text for stream in begun))
+        waiting = [fleet.stream("before death", 2) for _ in range(2)]
+        fleet.wait_until(lambda: len(fleets.seen("asked", prompt="before death")) == 2)
+        whole = [threads.submit(fleet.ask, "before death") for _ in range(2)]
+        fleet.wait_until(lambda: len(fleets.seen("asked", prompt="before death")) == 4)
+        victim = begun[0].text
+        os.kill(fleets.started(victim)["pid"], signal.SIGKILL)
+        error = begun[0].wait().error
+        fleets.touch("death")
+        texts = [each.wait().text for each in (begun[1], *waiting)] + [w.result() for w in whole]
+    assert type(error) is openai.APIError and f"{victim} was lost in the middle" in error.message
+    assert all(text.endswith(" says hi") and not text.startswith(victim) for text in texts)
+    assert fleet.metric("requests_total", outcome="cut") == 1
+    fleet.process.wait_for(f"{victim} failed: it was killed")
+
+
+def test_a_broken_ring_keeps_its_streams_and_gives_up_its_other_requests(two):
+    fleets, fleet = two
+    begun = [fleet.stream("after break", 2) for _ in range(2)]
+    fleet.wait_until(lambda: all(stream.text for stream in begun))
+    waiting = fleet.stream("before break", 2)
+    broken = holder(fleets, "before break")
+    fleets.touch(f"broken-{broken}")
+    fleet.process.wait_for(f"{broken} takes no requests: rank 1 is gone.")
+    fleets.touch("break")
+    assert waiting.wait().text.endswith("hi") and not waiting.text.startswith(broken)
+    assert not fleet.ask().startswith(broken)
+    fleets.remove(f"broken-{broken}")
+    assert f"{broken} says hi" in [stream.wait().text for stream in begun]
+
+
+def test_a_request_that_kills_its_replica_is_tried_three_times(two):
+    fleets, fleet = two
+    with pytest.raises(openai.APIStatusError, match="3 tries have failed") as caught:
+        fleet.ask("poison")
+    assert caught.value.status_code == 502
+    assert len(fleets.seen("asked", prompt="poison")) == 3
