@@ -52,10 +52,14 @@ def _open(data: Data, path: Path, kind: Kind) -> Source:
         _check_file(path)
         if unused := [key for key in arguments if key not in _ARGUMENTS[kind]]:
             log.warning("%s is read as %s, which does not use %s.", path, kind, show_all(unused))
-    if kind in ("hf", "hf-disk"):
-        from p2p.batch.data.hugging_face import Dataset
+    if kind == "hf-disk" or (kind == "hf" and _is_saved_dataset(path)):
+        from p2p.batch.data.arrow_files import open_saved
 
-        return Dataset(str(path), arguments, on_disk=kind == "hf-disk" or _is_saved_dataset(path))
+        return open_saved(path, arguments.get("split"))
+    if kind == "hf":
+        from p2p.batch.data.hugging_face import open_dataset
+
+        return open_dataset(str(path), arguments)
     if kind == "parquet":
         from p2p.batch.data.tables import Parquet
 

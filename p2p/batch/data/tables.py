@@ -10,6 +10,7 @@ from urllib.parse import unquote
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from p2p.batch.data.json_files import parse_json
 from p2p.batch.data.source import Mark, Record, Source, unreadable
 from p2p.errors import P2PError
 from p2p.prompts.escaping import printable
@@ -19,13 +20,13 @@ BATCH_ROWS = 256
 
 # A record's number holds both its file and its row there.
 _FILE_STEP = 1 << 40
-_NOT_PYTHON = (ValueError, OverflowError, pa.ArrowException)
+_NOT_PYTHON = (ValueError, OverflowError, pa.ArrowException, BadValue)
 
 
 class Batch:
     """Rows that become Python objects only if one of them is asked for."""
 
-    def __init__(self, table: pa.Table | pa.RecordBatch, constants: dict[str, str]) -> None:
+    def __init__(self, table: pa.RecordBatch, constants: dict[str, str]) -> None:
         self._table, self._constants = table, constants
 
     def records(self, position: int) -> Iterator[Record]:
@@ -34,16 +35,36 @@ class Batch:
     @cached_property
     def _rows(self) -> list[dict[str, Any]] | None:
         try:
-            return self._table.to_pylist()
+            return _to_rows(self._table)
         except _NOT_PYTHON:
             return None
 
     def row(self, at: int) -> dict[str, Any]:
         try:
-            row = self._rows[at] if self._rows else self._table.slice(at, 1).to_pylist()[0]
+            row = self._rows[at] if self._rows else _to_rows(self._table.slice(at, 1))[0]
         except _NOT_PYTHON as error:
             raise BadValue(f"a value cannot be read ({error}).") from None
         return self._constants | row
+
+
+def _to_rows(table: pa.RecordBatch) -> list[dict[str, Any]]:
+    rows = table.to_pylist()
+    for field in table.schema:
+        if "arrow.json" in str(field.type):
+            for row in rows:
+                row[field.name] = _with_json_read(row[field.name], field.type)
+    return rows
+
+
+def _with_json_read(value: Any, kind: pa.DataType) -> Any:
+    """`datasets` stores objects of mixed shape, such as messages, as JSON text."""
+    if isinstance(value, str) and isinstance(kind, pa.JsonType):
+        return parse_json(value)
+    if isinstance(value, dict) and isinstance(kind, pa.StructType):
+        return {field.name: _with_json_read(value[field.name], field.type) for field in kind}
+    if isinstance(value, list) and hasattr(kind, "value_type"):
+        return [_with_json_read(each, kind.value_type) for each in value]
+    return value
 
 
 class TableSource(Source):

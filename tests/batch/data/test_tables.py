@@ -70,6 +70,31 @@ def test_a_saved_dataset_is_read_by_split(tmp_path, read):
         read(tmp_path, loader_arguments={"split": "dev"})
 
 
+def test_a_dataset_gives_the_rows_that_its_own_loader_gives(tmp_path, write, monkeypatch):
+    monkeypatch.setattr(datasets.config, "MAX_SHARD_SIZE", 50_000)
+    for name in ("a", "b", "c"):
+        chats = [[{"role": "user", "content": c}] for c in ("hi", [{"type": "text", "text": "a"}])]
+        write(
+            [{"id": f"{name}{n}", "messages": chats[n % 2]} for n in range(2500)], f"{name}.jsonl"
+        )
+    arguments = {"data_files": str(tmp_path / "*.jsonl"), "cache_dir": str(tmp_path / "cache")}
+    arguments |= {"split": "train[1200:6800]+train[:3]", "chunksize": 1 << 16}
+    expected = list(datasets.load_dataset("json", **arguments))
+    rows = Rows(Data("json", "m", kind="hf", loader_arguments=arguments))
+    assert [row for _, row in rows.originals()] == expected
+    some = rows.requests(skip=lambda index: index % 1111 > 0)
+    assert [{"id": row.id, "messages": row.body["messages"]} for row in some] == expected[::1111]
+
+
+def test_a_saved_dataset_with_a_dictionary_column_can_be_resumed(tmp_path):
+    texts = pa.array([f"p{n}" for n in range(3000)]).dictionary_encode()
+    with pa.ipc.new_stream(tmp_path / "0.arrow", pa.schema({"prompt": texts.type})) as writer:
+        writer.write_table(pa.table({"prompt": texts}), max_chunksize=1000)
+    (tmp_path / "state.json").write_text('{"_data_files": [{"filename": "0.arrow"}]}')
+    [row] = Rows(Data(str(tmp_path), "m")).requests(skip=lambda index: index != 2500)
+    assert row.body["prompt"] == "p2500"
+
+
 COMMIT = "a" * 40
 CARD = """---
 configs:

@@ -1,7 +1,9 @@
 import gzip
 import json
 import os
+import random
 
+import msgspec
 import pytest
 
 from p2p.errors import P2PError
@@ -150,3 +152,23 @@ def test_a_path_that_is_no_input_is_refused(write, read, tmp_path):
         read(tmp_path / "pipe")
     with pytest.raises(P2PError, match="name the file itself"):
         read(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["in.jsonl", "indented.json", "in.csv"])
+def test_damage_anywhere_gives_rows_that_can_be_stored_or_a_message(name, write, read):
+    pieces = [b'"', b"\n", b",", b"[", b"{", b"}", b"\\", b"\xff", b"\0", b"null", b"\\ud800", b""]
+    draw, outcomes = random.Random(0), set()
+    for _ in range(150):
+        content = bytearray(LAYOUTS[name].encode())
+        for _ in range(draw.randint(1, 3)):
+            at = draw.randrange(len(content))
+            content[at : at + draw.randint(0, 2)] = draw.choice(pieces)
+        try:
+            rows = read(write(bytes(content), name))
+        except P2PError:
+            outcomes.add("refused")
+            continue
+        assert msgspec.json.encode(rows)
+        assert all((row.body is None) != (row.problem is None) for row in rows)
+        outcomes.update("bad" if row.problem else "good" for row in rows)
+    assert {"good", "bad"} <= outcomes
