@@ -73,7 +73,7 @@ class _Attempt:
                     if not (found := await self._client.ill_health()):
                         return
                     if not looks:
-                        log.info("waiting for the server, for %g s at most.", how.health_wait_s)
+                        log.info("waiting up to %g s for the server: %s", how.health_wait_s, found)
                     problem = found
                     await asyncio.sleep(min(_LOOK_S * (1 + looks / 4), 2, how.health_interval_s))
         except TimeoutError:
@@ -89,7 +89,7 @@ class _Attempt:
 
         def keep(result: Result) -> None:
             part.add(result)
-            bar.advance(self._report.note)
+            bar.advance(f"{self._report.progress.failed} failed{self._report.pace}")
 
         with logs.Progress(left, "row") as bar:
             sender = Sender(self._job, self._client, tokenizer, self._stop, keep)

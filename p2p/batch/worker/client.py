@@ -90,7 +90,7 @@ class Client:
                     if response.status == 200:
                         break
         except (aiohttp.ClientError, OSError) as error:
-            return self._clean(str(error) or "it does not answer")
+            return self._unreached(error)
         return None
 
     def end_overdue(self) -> None:
@@ -124,7 +124,7 @@ class Client:
         except (aiohttp.ClientError, OSError) as error:
             if timeout.expired():
                 return _failed("timeout", f"no answer in {self._timeout_s:g} s")
-            return _failed("connection_error", self._clean(str(error) or type(error).__name__))
+            return _failed("connection_error", self._unreached(error))
         finally:
             self._open.pop(timeout, None)
         if content is None:
@@ -136,6 +136,11 @@ class Client:
         if problem := _flaw(body):
             return _failed("bad_response", self._clean(_message(body) or problem))
         return Reply(Verdict.ANSWERED, body)
+
+    def _unreached(self, error: Exception) -> str:
+        if isinstance(getattr(error, "os_error", None), ConnectionRefusedError):
+            return f"nothing listens at {self._server.base_url}"
+        return self._clean(str(error) or f"no answer from {self._server.base_url}")
 
     def _clean(self, message: str) -> str:
         return printable(" ".join(self._server.redacted(message).split())[:_MAX_MESSAGE])

@@ -106,10 +106,8 @@ class Part:
             report.save(last)
 
     def _keep_input(self, source: Path) -> None:
-        copy = (
-            self.layout.folder
-            / f"input{''.join(source.suffixes[-2 if source.suffix == '.gz' else -1 :])}"
-        )
+        extension = "".join(source.suffixes[-2:]) if source.suffix == ".gz" else source.suffix
+        copy = self.layout.folder / f"input{extension}"
         if os.path.lexists(copy) or not os.path.isfile(source):  # noqa: PTH113
             return
         if source.stat().st_size >= LARGE_INPUT_BYTES:

@@ -46,7 +46,7 @@ class Report:
         self.finished = Seen()
         self._answer_tokens = self._estimated = 0
         self._recent: deque[tuple[float, int, int]] = deque()
-        self.note = ""  # for the progress bar
+        self.pace = ""  # for the progress bar
 
     @property
     def count(self) -> int:
@@ -82,7 +82,12 @@ class Report:
         """Call it when requests start, and then every few seconds."""
         now, recent = self.progress, self._recent
         recent.append((time.monotonic(), self.count, now.completion_tokens))
-        while len(recent) > 2 and recent[-1][0] - recent[1][0] > _LATELY_S:
+        # Long answers may come minutes apart, so the window always reaches back past one.
+        while (
+            len(recent) > 2
+            and recent[-1][0] - recent[1][0] > _LATELY_S
+            and recent[1][1] < self.count
+        ):
             recent.popleft()
         if len(recent) > 1:
             now.working_s += recent[-1][0] - recent[-2][0]
@@ -93,7 +98,8 @@ class Report:
         now.history.append((round(time.time(), 1), self.count, now.completion_tokens))
         if len(now.history) > _MAX_HISTORY:
             _thin(now.history)
-        self.note = f"{now.failed:,} failed, {now.completion_tokens_per_s:,.0f} tokens/s"
+        if now.completion_tokens_per_s:
+            self.pace = f", {now.completion_tokens_per_s:,.0f} tokens/s"
 
     def metadata(self) -> dict[str, Any]:
         job, now = self._job, self.progress

@@ -18,6 +18,7 @@ from p2p.batch.worker.client import Client, Reply, Verdict
 from p2p.batch.worker.records import Result, failure
 from p2p.batch.worker.stop import Stop
 from p2p.errors import P2PError
+from p2p.prompts.escaping import printable
 
 log = logging.getLogger(__name__)
 
@@ -149,14 +150,15 @@ class Sender:
 
     def _show(self, row: Row, message: str) -> None:
         self._failures_shown += 1
+        message = message if row.problem else _placed(row, message)
         if self._failures_shown <= _SHOWN_FAILURES:
-            log.warning("%s", _placed(row, message))
+            log.warning("%s", message)
         elif self._failures_shown == _SHOWN_FAILURES + 1:
             log.warning("more rows have failed. Their error records say why.")
 
 
 def _placed(row: Row, message: str) -> str:
-    return message if message.startswith(row.place) else f"{row.place}: {message}"
+    return printable(f"{row.place}: {message}")
 
 
 def _told(reply: Reply) -> str:

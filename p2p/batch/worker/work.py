@@ -14,6 +14,7 @@ from p2p.batch.worker.report import Report, note_refusal
 from p2p.batch.worker.server import Server
 from p2p.batch.worker.stop import Stop, Stopped
 from p2p.errors import P2PError
+from p2p.prompts.escaping import printable
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ def _prepare(job: Job, layout: Layout, rows: Rows | None) -> tuple[Server, Rows]
         manifest.check(layout, manifest.of(job, rows))
     except P2PError as error:
         if job.progress_file:
-            note_refusal(job.progress_file, str(error))
+            note_refusal(job.progress_file, printable(str(error)))
         raise
     return server, rows
 
@@ -80,7 +81,7 @@ def _work_on(part: Part, server: Server, stop: Stop) -> Progress:
         raise
     except Exception as error:
         with suppress(P2PError):
-            part.end(server.redacted(str(error) or repr(error)))
+            part.end(printable(server.redacted(str(error) or repr(error))))
         raise
     finally:
         tracker.finish()

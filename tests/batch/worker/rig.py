@@ -51,8 +51,8 @@ class Rig(Ranks):
     def spawn(self, *flags, **options):
         return self.start(*self.words(*flags), script=None, cold=True, **options)
 
-    def signal_when(self, condition, *numbers):
-        """Signals this process, for a worker that is about to run in it."""
+    def when(self, condition, *numbers):
+        """Tries `condition` beside a worker that runs in this process, then sends these signals."""
 
         def send():
             eventually(condition, 30)

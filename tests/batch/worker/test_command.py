@@ -100,7 +100,7 @@ def test_only_a_time_limit_requeues_and_not_for_ever(rig, monkeypatch):
 
     def stopped_by(*numbers, code):
         rig.server.seen = []
-        rig.signal_when(lambda: "[hang]" in rig.server.prompts, *numbers)
+        rig.when(lambda: "[hang]" in rig.server.prompts, *numbers)
         return rig.batch("--max-connections", 1, code=code)
 
     stopped_by(signal.SIGUSR1, signal.SIGTERM, code=128 + signal.SIGTERM)

@@ -55,7 +55,7 @@ def test_checkpoints_fill_few_files_that_can_be_read_meanwhile(rig, monkeypatch)
         sizes.append((len(found), len(set(found))))
         return is_last
 
-    rig.signal_when(look)
+    rig.when(look)
     rig.batch("--max-connections", 2)
     rig.close()
     assert len(set(sizes)) > 2 and all(rows == distinct for rows, distinct in sizes)

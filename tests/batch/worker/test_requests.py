@@ -8,7 +8,6 @@ import pytest
 
 from p2p.batch.worker import client
 from tests.batch.worker.rig import numbered
-from tests.support.serving import eventually
 
 
 def test_results_are_in_openais_batch_format(rig):
@@ -66,6 +65,13 @@ def test_a_server_that_fails_everything_leaves_rows_unfinished(rig, count):
     rig.server.behaviour.fail_after = -1
     rig.batch()
     assert rig.ids() == ids and rig.progress().error is None
+
+
+def test_a_server_that_goes_away_leaves_rows_unfinished(rig):
+    rig.write(["quick", "[hang]"])
+    rig.when(lambda: len(rig.server.seen) == 2 and not rig.server.stop())
+    assert "in a row failed (nothing listens at" in rig.batch("--max-connections", 1, code=1)
+    assert rig.ids() == ["row-0"]
 
 
 def test_a_busy_server_is_waited_for_without_using_up_retries(rig):
@@ -128,9 +134,9 @@ def test_a_server_that_is_starting_is_waited_for_but_not_for_ever(rig):
         rig.server.behaviour.start_s *= rig.progress().state != "starting"
         return rig.progress().state == "done"
 
-    rig.signal_when(mend)
+    rig.when(mend)
     rig.batch("--model", "another, as no result binds the folder yet")
-    assert eventually(mend)
+    assert rig.progress().succeeded == 2
 
 
 def test_tokens_are_counted_with_and_without_reasoning(rig):

@@ -117,7 +117,7 @@ def test_a_results_file_is_mended_or_its_bad_line_named(rig):
 def test_a_signal_lets_open_requests_end_and_sends_no_more(either, monkeypatch, number):
     monkeypatch.setitem(stop.GRACE_S, number, 0.7)
     either.write(["quick", "[hang]", "[sleep 0.3]", *numbered(5)])
-    either.signal_when(lambda: len(either.server.seen) == 3, number)
+    either.when(lambda: len(either.server.seen) == 3, number)
     either.batch("--max-connections", 2, code=128 + number)
     assert either.ids() == ["row-0", "row-2"] and len(either.server.seen) == 3
     assert (either.progress().state, either.progress().failed) == ("stopped", 0)

@@ -70,7 +70,7 @@ def test_a_signal_while_the_server_starts_stops_both(rig):
             family.append(psutil.Process(int(pid)))
         return family
 
-    rig.signal_when(has_started, signal.SIGUSR1)
+    rig.when(has_started, signal.SIGUSR1)
     rig.batch("--server-command", "echo $$ > pid; sleep $SERVER_PORT", code=128 + signal.SIGUSR1)
     assert rig.progress().state == "stopped" and have_ended(family)
 
