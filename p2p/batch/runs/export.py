@@ -83,6 +83,7 @@ def _added(result: results.Result) -> dict[str, Any]:
     text = _at(_at(choice, "message", dict), "content", str)
     is_answered = result.response is not None
     return {
+        "row_id": None if result.id is None else str(result.id),
         "response_text": _at(choice, "text", str) if text is None else text,
         "finish_reason": _at(choice, "finish_reason", str),
         "prompt_tokens": result.counts.prompt_tokens if is_answered else None,

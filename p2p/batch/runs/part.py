@@ -34,7 +34,8 @@ def run_part(run: Run, part: int, retry_failed: bool) -> None:
             attempt.follow_up(is_warned=stop.signal == signal.SIGUSR1)
             raise KeyboardInterrupt(stop.signal) from None
         except Exception as error:
-            attempt.follow_up(crash=str(error) if isinstance(error, P2PError) else repr(error))
+            cause = str(error) if isinstance(error, P2PError) else repr(error)
+            attempt.follow_up(crash=cause.replace(": run the same command to go on", ""))
             raise
 
 

@@ -69,14 +69,16 @@ def _over_time(rows: Axes, speed: Axes, histories: list[np.ndarray], total: int)
 
 
 def _by_part(axes: Axes, status: Status) -> None:
-    numbers = [part.part for part in status.parts]
-    width = 0.8 if len(numbers) <= 100 else 1
+    half = 0.4 if len(status.parts) <= 100 else 0.5
+    edges = [part.part + side for part in status.parts for side in (-half, half)]
     for label, colour, heights in (
         ("to do", _GREY, [part.rows for part in status.parts]),
         ("failed", _RED, [part.finished for part in status.parts]),
         ("succeeded", _BLUE, [part.succeeded for part in status.parts]),
     ):
-        axes.bar(numbers, heights, width, color=colour, label=label, linewidth=0)
+        # One outline with gaps, since thousands of bars are slow to draw.
+        steps = [step for height in heights for step in (height, 0)][:-1]
+        axes.stairs(steps, edges, fill=True, color=colour, label=label)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     axes.set_xlabel("part")
     axes.legend(loc="lower right", bbox_to_anchor=(1, 0.98), ncols=3, frameon=False, reverse=True)

@@ -42,7 +42,7 @@ def _summary(status: Status) -> Iterator[tuple[str, str]]:
     yield "rows", f"{_progress(status)}, {status.failed:,} failed"
     if status.cut_off:
         share = status.cut_off / status.succeeded
-        yield "cut off", f"{status.cut_off:,} answers ({share:.1%}) ended at the length limit"
+        yield "cut off", f"{status.cut_off:,} ({share:.1%} of answers) ended at the length limit"
     yield "tokens", f"{status.prompt_tokens:,} prompt, {status.completion_tokens:,} completion"
     if "running" in status.states:
         tokens = f"{status.completion_tokens_per_s:,.0f} completion tokens/s"
@@ -55,7 +55,7 @@ def _summary(status: Status) -> Iterator[tuple[str, str]]:
 
 def _failures(status: Status) -> list[str]:
     lines = [
-        f"{cause.rows:>9,}  {name}: {_short(cause.example)}"
+        f"{cause.rows:>9,}  {name.partition(':')[0]}, as in: {_short(cause.example)}"
         for name, cause in list(status.causes.items())[:_MAX_CAUSES]
     ]
     if len(status.causes) > _MAX_CAUSES:
@@ -93,7 +93,7 @@ def _table(parts: list[Part]) -> list[str]:
 def _advice(status: Status) -> str | None:
     if idle := [p.part for p in status.parts if not p.job and p.state not in ("done", "unknown")]:
         return f"No job for part {ranges(idle)}: run `p2p batch submit`."
-    if status.failed and not status.has_jobs:
+    if status.failed and status.states.keys() == {"done"}:
         return "`p2p batch submit --retry-failed` tries the failed rows again."
     return None
 

@@ -1,7 +1,6 @@
 """Writes rows of any shape, each with its response, as one table."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -16,6 +15,7 @@ Joined = Iterable[tuple[Row, Row]]  # an input row, and its values for ADDED
 Columns = dict[str, pa.DataType | None]  # None: of no one type, so kept as JSON text
 
 ADDED: Columns = {
+    "row_id": pa.string(),
     "response_text": pa.string(),
     "finish_reason": pa.string(),
     "prompt_tokens": pa.int64(),
@@ -25,8 +25,10 @@ ADDED: Columns = {
 }
 MAX_COLUMNS = 2000
 
-_BATCH_ROWS = 2000
+_BATCH_ROWS = 10_000
+_BATCH_BYTES = 16 * 2**20
 _LONGEST_TYPE = 20_000  # characters; an object whose keys are data would grow without end
+_DEEPEST_TYPE = 32  # readers of Parquet refuse a deep schema
 _encode = msgspec.json.Encoder(enc_hook=str).encode
 
 T = TypeVar("T")
@@ -85,7 +87,11 @@ def _widened(so_far: pa.DataType, values: list[Any]) -> pa.DataType | None:
         kind = pa.unify_schemas(both, promote_options="permissive").field(0).type
     except (pa.ArrowException, OverflowError):
         return None
-    return kind if len(str(kind)) <= _LONGEST_TYPE else None
+    return kind if len(str(kind)) <= _LONGEST_TYPE and _depth(kind) <= _DEEPEST_TYPE else None
+
+
+def _depth(kind: pa.DataType) -> int:
+    return 1 + max((_depth(kind.field(at).type) for at in range(kind.num_fields)), default=0)
 
 
 def _arrays(rows: Iterable[Row], columns: Columns) -> Iterator[pa.Array]:
@@ -98,6 +104,13 @@ def _arrays(rows: Iterable[Row], columns: Columns) -> Iterator[pa.Array]:
 
 
 def _batches(items: Iterable[T]) -> Iterator[list[T]]:
-    rest = iter(items)
-    while batch := list(islice(rest, _BATCH_ROWS)):
+    batch: list[T] = []
+    size = 0
+    for item in items:
+        batch.append(item)
+        size += len(_encode(item))
+        if len(batch) == _BATCH_ROWS or size > _BATCH_BYTES:
+            yield batch
+            batch, size = [], 0
+    if batch:
         yield batch

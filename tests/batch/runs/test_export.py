@@ -39,6 +39,7 @@ def test_one_schema_holds_whatever_the_first_rows_lack(project, monkeypatch):
     early = {"prompt": "[status 400]", "score": None, "size": 1, "mixed": 1, "meta": {}, "none": {}}
     late = {"prompt": "x", "score": 0.5, "size": 1.5, "mixed": "one", "meta": {"a": [1]}}
     late |= {"response": "mine", "input_response": "also mine", "huge": 10**30}
+    late["deep"] = json.loads("[" * 60 + "]" * 60)
     made = project([early, early, late, late], input_column_name="prompt").created()
     made.work()
     made.does("export")
@@ -61,7 +62,7 @@ def test_a_tables_times_and_bytes_are_kept(project):
     made.created().work()
     made.does("export")
     [exported] = pq.read_table(made.run / "export.parquet").to_pylist()
-    assert exported.items() >= (row | {"response_text": "echo: hi"}).items()
+    assert exported.items() >= (row | {"row_id": "7", "response_text": "echo: hi"}).items()
     assert made.exported()[0]["at"] == "2020-01-02T03:04:00"
 
 

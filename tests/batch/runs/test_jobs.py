@@ -4,6 +4,7 @@ import os
 import re
 import shlex
 import sys
+import time
 from collections import Counter
 from contextlib import suppress
 
@@ -34,17 +35,17 @@ def each_id_once(made):
     assert status["succeeded"] == len(made.rows)
 
 
-def stall(server, made, answered):
-    """Submits, and returns the jobs once each has saved some rows and waits for another."""
-    server.behaviour.delay_s = 0.2
-    made.does("submit")
-    eventually(lambda: min(made.parts("succeeded")) >= answered)
-    server.behaviour.hang_after = 0
+def part_way(server, made):
+    """Submits, and returns the jobs once each has saved a row. The server stays slow."""
+    server.behaviour.delay_s = 0.5
+    made.created().does("submit")
+    eventually(lambda: time.sleep(0.2) or min(made.parts("succeeded")))
     return made.parts("job")
 
 
-def free(server):
-    server.behaviour.delay_s, server.behaviour.hang_after = 0, -1
+def asked(server):
+    """Without what a worker sends to learn whether the server still answers."""
+    return [prompt for prompt in server.prompts if "question" in prompt]
 
 
 def restarts(slurm, job):
@@ -54,19 +55,19 @@ def restarts(slurm, job):
 def test_more_parts_than_an_array_holds_start_by_themselves_so_many_at_a_time(
     slurm, project, server
 ):
-    prompts = ["[flaky 1] once", *(f"question {number}" for number in range(26))]
+    prompts = ["[flaky 1] question", *(f"question {number}" for number in range(26))]
     made = project(prompts, num_data_shards=9, num_inference_servers=3, max_retries=0).created()
     made.does("submit", "--limit", 4)
     made.does("submit")
     running = []
     eventually(lambda: running.append(Counter(slurm.jobs().values())) or not running[-1])
     assert max(states["RUNNING"] for states in running) == 3
-    assert (made.status()["failed"], sorted(server.prompts)) == (1, sorted(prompts))
+    assert (made.status()["failed"], sorted(asked(server))) == (1, sorted(prompts))
 
     assert "Nothing to submit" in made.does("submit")
     assert "Submitted part 0 as" in made.does("submit", "--retry-failed")
     assert made.does("status", "--watch", 1).count("\nparts ") > 1
-    assert server.prompts[len(prompts) :] == prompts[:1]
+    assert asked(server)[len(prompts) :] == prompts[:1]
     each_id_once(made)
 
 
@@ -114,63 +115,69 @@ def test_a_job_gets_odd_text_unchanged_and_no_allocation_and_shows_no_secret(slu
 
 
 def test_a_warning_requeues_a_cancel_does_not_and_all_resume(slurm, project, server, fault):
-    made = project(240, num_inference_servers=4, max_connections=1)
-    # The second part's cluster allows no requeue.
-    refused = made.folder / "refused"
-    fault("scontrol", f'[ "$2" = "$(cat {refused})" ] && exit 1; exec "$real" "$@"')
-    warned, barred, cancelled, killed = stall(server, made.created(), answered=1)
-    refused.write_text(barred)
+    made = project(500, num_inference_servers=5, max_connections=1)
+    # Part 1's cluster allows no requeue. Part 2 is cancelled after its warning, as it stops.
+    is_part = '[[ "$(tr "\\0" " " < /proc/$PPID/cmdline)" == *--part={}* ]]'.format
+    fault("scontrol", f'{is_part(1)} && exit 1; exec "$real" "$@"')
+    fault("squeue", f'{is_part(2)} && trap "" TERM && scancel "$4"; exec "$real" "$@"')
+    warned, barred, late, cancelled, killed = part_way(server, made)
     assert made.status()["rows_per_s"] > 0
-    slurm.run("scancel", "--batch", "--signal=USR1", warned, barred)
+    slurm.run("scancel", "--batch", "--signal=USR1", warned, barred, late)
     slurm.run("scancel", cancelled)
     slurm.run("scancel", "--batch", "--signal=KILL", killed)
-    free(server)
+    eventually(lambda: not {barred, late, cancelled, killed} & slurm.jobs().keys())
+    eventually(lambda: restarts(slurm, warned))
+    server.behaviour.delay_s = 0
 
-    eventually(lambda: not {cancelled, killed} & slurm.jobs().keys())
-    assert made.parts()[2:] == ["stopped", "killed"]
-    assert restarts(slurm, cancelled) == 0
-    assert "Submitted part 2-3 as" in made.does("submit")
+    assert made.parts()[2:] == ["stopped", "stopped", "killed"]
+    assert restarts(slurm, late) == restarts(slurm, cancelled) == 0
+    assert "Submitted part 2-4 as" in made.does("submit")
     slurm.wait_until_empty()
     assert (restarts(slurm, warned), restarts(slurm, barred)) == (1, 0)
     assert made.logs("client").count("part 1 of") == 2
     each_id_once(made)
-    # Each job loses the request that it had open, and a killed one what it had not yet saved.
-    assert len(server.seen) < 240 + 20
+    # Only the killed job loses anything: the request that it had open.
+    assert len(asked(server)) <= 500 + 1
 
 
 def test_restarts_have_a_cap_and_status_gives_the_cause(slurm, project, server):
     dying = project(
         name="dying", max_restarts=1, max_connections=1, **served_by(":", "--die-after=1")
     )
-    slow = project(["[hang]"], name="slow", max_restarts=0)
+    slow = project(
+        name="slow",
+        max_restarts=0,
+        inference_server_command="sleep 300 $SERVER_PORT",
+        api_base_url=None,
+    )
     changed = project(name="changed", additional_sbatch_args={"hold": True})
     runs = (dying, slow, changed)
     for made in runs:
         made.created().does("submit")
-    crashing, hanging, waiting = (made.parts("job")[0] for made in runs)
+    crashing, loading, waiting = (made.parts("job")[0] for made in runs)
     changed.edit(model="another")
     slurm.run("scontrol", "release", waiting)
-    eventually(lambda: "[hang]" in server.prompts)
-    slurm.run("scancel", "--batch", "--signal=USR1", hanging)
+    eventually(lambda: "waiting for the server" in slow.logs())
+    slurm.run("scancel", "--batch", "--signal=USR1", loading)
     slurm.wait_until_empty()
 
     assert [made.parts() for made in runs] == [["crashed"]] * 3
-    assert [restarts(slurm, job) for job in (crashing, hanging, waiting)] == [1, 0, 0]
+    assert [restarts(slurm, job) for job in (crashing, loading, waiting)] == [1, 0, 0]
     assert "ran out of memory" in dying.does("status")
+    assert "same command" not in dying.does("status")
     assert (dying.status()["succeeded"], dying.status()["failed"]) == (2, 0)
     assert "Raise time_limit" in slow.does("status")
     assert "the model changed" in changed.does("status")
-    assert server.prompts == ["[hang]"]
+    assert not server.seen
 
 
 @pytest.mark.slow
 def test_a_job_that_gets_only_sigterm_at_its_time_limit_goes_on(slurm, project, server):
-    made = project(60, time_limit="2", max_connections=1).created()
-    [job] = stall(server, made, answered=1)
+    made = project(200, time_limit="2", max_connections=1)
+    [job] = part_way(server, made)
     # SLURM looks for jobs past their end every 30 s.
     slurm.run("scontrol", "update", f"JobId={job}", "EndTime=now+1")
-    eventually(lambda: slurm.jobs().get(job) != "RUNNING")
-    free(server)
     assert slurm.ending(job) == "TIMEOUT"
+    server.behaviour.delay_s = 0
     slurm.wait_until_empty()
     each_id_once(made)

@@ -41,7 +41,9 @@ def test_two_replicas_of_two_nodes_answer_every_row_across_a_requeue(slurm, proj
 
     rows = made.exported()
     assert [row["id"] for row in rows] == [row["id"] for row in made.rows]
-    answers = {(country, row["response_text"]) for country, row in zip(countries, rows, strict=True)}
+    answers = {
+        (country, row["response_text"]) for country, row in zip(countries, rows, strict=True)
+    }
     assert len(answers) == len(CAPITALS)
     assert all(CAPITALS[country] in answer for country, answer in answers)
 

@@ -38,7 +38,7 @@ def test_status_counts_failures_by_cause_and_says_that_slurm_is_absent(project):
     assert status["states"] == {"done": 2}
 
     text = made.does("status", "--detailed")
-    for words in ("squeue is not on the PATH", "6 of 6 (100.0%), 3 failed", "1 answers (33.3%)"):
+    for words in ("squeue is not on the PATH", "6 of 6 (100.0%), 3 failed", "1 (33.3% of"):
         assert words in text
     assert "the stand-in refuses" in text
     assert "--retry-failed" in text
