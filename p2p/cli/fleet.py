@@ -10,6 +10,7 @@ from p2p.errors import P2PError
 from p2p.fleet import config as config_file
 from p2p.fleet import status
 from p2p.fleet.home import Home
+from p2p.serve.refusals import configured_key
 
 log = logging.getLogger(__name__)
 
@@ -35,15 +36,17 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _serve(path: str, host: str, port: int) -> None:
-    from p2p.cli import serve
     from p2p.fleet import run as fleet
     from p2p.serve.listener import Listener
 
     config = config_file.read(path)
-    home, key = Home.of(path, config.name), "".join(serve._keys(None))
+    home, key = Home.of(path, config.name), configured_key()
+    if not key.isprintable():
+        raise P2PError("VLLM_API_KEY must be one line of text.")
     with home.locked(), Listener(host, port) as listener:
         before = status.read(home.status_file)
-        if config.max_replicas and not (before and before.fingerprint == config.fingerprint):
+        is_checked = before and before.fingerprint == config.fingerprint
+        if config.flags and not is_checked:
             _check_flags(config.flags, path)
         if not (listener.is_local or key):
             log.warning(

@@ -26,10 +26,10 @@ from p2p.fleet.pool import Pool
 from p2p.fleet.relay import Relay
 from p2p.fleet.replica import Replica
 from p2p.serve.listener import Listener
+from p2p.serve.refusals import KEY_VARIABLE
 
 log = logging.getLogger(__name__)
 
-KEY_VARIABLE = "VLLM_API_KEY"
 _STEP_S = 0.2
 _SAVE_EVERY_S = 2
 _LAST_REQUESTS_S = 20  # inside a job, SLURM kills the fleet 30 s after SIGTERM by default
@@ -53,10 +53,7 @@ def run(config: Config, home: Home, listener: Listener, key: str) -> None:
             f"replicas running. Start and stop it once with `launcher: {before.launcher}`."
         )
     launcher = (LocalLauncher if config.launcher == "local" else SlurmLauncher)(config, home)
-    if not key and config.max_replicas:
-        os.environ[KEY_VARIABLE] = home.derived_key()
-    elif key:
-        os.environ[KEY_VARIABLE] = key
+    os.environ[KEY_VARIABLE] = key or home.derived_key()  # for the replicas to inherit
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
 
@@ -85,7 +82,7 @@ class _Fleet:
         self._config, self._home, self._launcher, self._key = config, home, launcher, key
         self._pool = Pool(config.requests_per_replica, config.max_queued)
         self._relay, self._journal = Relay(self._pool, session), Journal(before)
-        replicas_key = os.environ.get(KEY_VARIABLE, "")
+        replicas_key = os.environ[KEY_VARIABLE]
         self._control = Control(
             config, home, launcher, self._pool, self._journal, session, replicas_key
         )

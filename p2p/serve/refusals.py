@@ -1,9 +1,13 @@
 """What a server and a fleet both turn away, and in which words."""
 
 import hmac
+import os
 from collections.abc import Sequence
 from typing import Any
 
+from p2p.settings_files import read_dotenv
+
+KEY_VARIABLE = "VLLM_API_KEY"
 RETRY_AFTER_S = 5
 MAX_BODY_BYTES = 32 * 2**20
 
@@ -13,6 +17,11 @@ TOO_LARGE = f"a request may be {MAX_BODY_BYTES // 2**20} MiB long at most."
 
 _POOLING = ("embeddings", "embed", "pooling", "classify", "score", "rerank")
 _KINDS = {401: "AuthenticationError", 404: "NotFoundError", 502: "BadGateway"}
+
+
+def configured_key() -> str:
+    """From the environment, or else from `.env`. Empty if neither has one."""
+    return (os.environ.get(KEY_VARIABLE) or read_dotenv().get(KEY_VARIABLE) or "").strip()
 
 
 def has_key(authorization: str | None, keys: Sequence[str], encoding: str = "latin-1") -> bool:

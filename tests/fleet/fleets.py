@@ -37,10 +37,11 @@ class Fleets(Ranks):
         (self.folder / file).write_text(yaml.safe_dump({"model": "tiny"} | config))
         return self.folder / file
 
-    def launch(self, path, key=KEY, env=None, script=WITH_STAND_INS, prefix=()):
+    def launch(self, path, key=KEY, env=None, script=WITH_STAND_INS):
         env = {"STAND_IN": self.folder, "VLLM_API_KEY": key or ""} | (env or {})
+        env |= {name: os.environ[name] for name in os.environ.keys() & {"SLURM_CONF"}}
         words = ["fleet", "--config", path, "--port", 0]
-        return self.start(*words, script=script, env=env, cold=True, prefix=prefix)
+        return self.start(*words, script=script, env=env, cold=True)
 
     def serve(self, file="fleet.yaml", key=KEY, env=None, script=WITH_STAND_INS, **config):
         path = self.write(file, **config)

@@ -189,6 +189,19 @@ def test_a_killed_fleet_adopts_its_own_replicas_and_nothing_else(fleets, capsys,
     ]
 
 
+def test_a_batch_wakes_a_fleet_at_zero_and_loses_no_row_to_a_crash(fleets, tmp_path):
+    fleets.touch("crash-r1")
+    fleet = fleets.serve(max_replicas=2, **QUICK)
+    rows = [{"id": number, "prompt": f"row {number}"} for number in range(50)]
+    (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    words = ["--input", "rows.jsonl", "--model", "tiny", "--output-dir", "out"]
+    words += ["--base-url", f"{fleet.url}/v1"]
+    fleets.start("batch", "run", *words, script=None, env={"VLLM_API_KEY": KEY}).succeeds()
+    lines = (tmp_path / "out/results.jsonl").read_text().splitlines()
+    assert len(lines) == len(rows) and all("says hi" in line for line in lines)
+    assert sorted(s["prompt"] for s in fleets.seen("asked")) == sorted(r["prompt"] for r in rows)
+
+
 def test_listed_replicas_serve_first_and_are_left_running(fleets, tmp_path):
     by_hand = {}
     for name, key in (("mine", KEY), ("theirs", "another key")):
