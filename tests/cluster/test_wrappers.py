@@ -1,12 +1,14 @@
 import json
 import re
+import shlex
 import subprocess
+import sys
 
 import openai
 import pytest
 
 from tests.cluster.wrappers import Job
-from tests.support import reference
+from tests.support import reference, stand_in
 
 pytestmark = pytest.mark.slurm
 
@@ -28,6 +30,27 @@ def test_a_mistake_at_one_rank_ends_the_job_with_its_cause(slurm, tmp_path, mode
     assert "cannot read the prompt file absent.jsonl" in job.log
     assert "node n1: 4 CPUs, GPUs 0,1" in job.log and "node n2: 4 CPUs, GPUs 0,1" in job.log
     assert not list(tmp_path.glob(".p2p-*"))
+
+
+def test_an_arrays_tasks_split_the_rows_and_one_near_its_time_limit_requeues(slurm, tmp_path):
+    ids = [f"row-{number}" for number in range(40)]
+    rows = [{"id": name, "prompt": name} for name in ids]
+    (tmp_path / "it's $in.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    server = shlex.join([sys.executable, stand_in.__file__, "--delay-s", "0.15"])
+    arguments = ["--input", "it's $in.jsonl", "--model", "m", "--max_connections", 1]
+    arguments += ["--server-command", f"{server} --port $SERVER_PORT"]
+    job = Job(slurm, tmp_path, "batch", *arguments, options=["--array=0-1"])
+
+    def answered(rank):
+        files = tmp_path.glob(f"outputs/*/rank_{rank}_results.jsonl")
+        lines = [line for file in files for line in file.read_text().split("\n")[:-1]]
+        return [json.loads(line)["custom_id"] for line in lines]
+
+    job.wait_until(lambda: answered(1))
+    slurm.run("scancel", "--batch", "--signal=USR1", f"{job.id}_1")
+    slurm.wait_until_empty()
+    assert job.log.count("start 2") == job.log.count("resuming") == 1, job.log
+    assert len(answered(0)) == 20 and sorted(answered(0) + answered(1)) == sorted(ids)
 
 
 @pytest.mark.slow
