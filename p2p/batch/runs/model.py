@@ -7,15 +7,17 @@ from p2p.batch.runs import server_flags
 from p2p.batch.runs.config import Config
 from p2p.doctor.weights import weigh
 from p2p.errors import P2PError
+from p2p.settings import Settings
+from p2p.shards.config import read_config
 from p2p.shards.files import size_text
 from p2p.shards.locate import locate
-from p2p.shards.store import Cache, open_store
+from p2p.shards.store import Cache, Store, open_store
 
 
 @dataclass(frozen=True)
 class Model:
     folder: Path | None  # with its tokenizer; None if another server's model is not here
-    max_length: int | None  # of a prompt and its answer; None leaves it to the model
+    max_length: int | None  # of a prompt and its answer, if it is known
     trusts_code: bool
     fingerprint: str | None = None
 
@@ -24,15 +26,25 @@ def inspect(config: Config) -> Model:
     """For our own pipeline, refuses flags or weights that would fail every job."""
     flags = server_flags.given(config)
     length = str(flags.get("max_model_len"))
-    limits = (int(length) if length.isdecimal() else None, bool(flags.get("trust_remote_code")))
+    given = int(length) if length.isdecimal() else None
+    trusts_code = bool(flags.get("trust_remote_code"))
     if not config.is_own_pipeline:
-        name = config.place(str(flags.get("model", config.model)))
         try:
-            return Model(open_store(name, None, Cache.at(None), "shard_0").folder, *limits)
+            name = config.place(str(flags.get("model", config.model)))
+            store = open_store(name, None, Cache.at(None))
+            return Model(store.folder, given or _own_length(store), trusts_code)
         except P2PError:
-            return Model(None, *limits)
+            return Model(None, given, False)
 
     settings = server_flags.settings(config)
+    fingerprint = _check_weights(config, settings)
+    cache = Cache.at(settings.download_dir)
+    store = open_store(settings.model, settings.revision, cache, "shard_0")
+    return Model(store.folder, given or _own_length(store), trusts_code, fingerprint)
+
+
+def _check_weights(config: Config, settings: Settings) -> str:
+    """Their fingerprint, which does not depend on how they are cut."""
     stages = config.num_nodes_per_inference_server * (settings.stages or 1)
     missing = sum(weigh(settings, rank, stages).missing_bytes for rank in range(stages))
     if missing and config.env_vars["HF_HUB_OFFLINE"] in ("1", "true"):
@@ -40,7 +52,15 @@ def inspect(config: Config) -> Model:
             f"{size_text(missing)} of {config.model} is not downloaded, and jobs work offline. "
             f"Run `hf download {config.model}`."
         )
-    name, revision, cache_dir = settings.model, settings.revision, settings.download_dir
-    source = locate(name, 0, stages, revision=revision, cache_dir=cache_dir)
-    store = open_store(name, revision, Cache.at(cache_dir), "shard_0")
-    return Model(store.folder, *limits, source.fingerprint)
+    return locate(
+        settings.model, 0, stages, revision=settings.revision, cache_dir=settings.download_dir
+    ).fingerprint
+
+
+def _own_length(store: Store) -> int | None:
+    config = read_config(store)
+    rope = config.text.get("rope_scaling") or config.text.get("rope_parameters")
+    kind = rope.get("rope_type", rope.get("type")) if isinstance(rope, dict) else None
+    # Other scaling may reach past the config's number, by rules that are the server's.
+    is_plain = kind in (None, "default", "llama3")
+    return config.number("max_position_embeddings", "n_positions") if is_plain else None

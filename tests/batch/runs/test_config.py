@@ -138,6 +138,13 @@ def test_validate_gives_the_line_of_each_bad_row(project, smol):
     assert "3 of 4 rows would fail" in printed
 
 
+@pytest.mark.parametrize("own", [True, False])
+def test_without_a_flag_the_models_own_length_is_the_limit(project, gpt2, own):
+    server = {"api_base_url": None} if own else {"inference_server_command": "serve-it"}
+    made = project([[7] * 1023, [7] * 1024], model=str(gpt2), **server)
+    assert "1 of 2 rows would fail" in made.refuses("validate")
+
+
 def test_validate_prints_requests_as_sent_from_any_folder(project, monkeypatch):
     made = project(
         [{"text": "\x1b[2Jhello"}],
