@@ -27,6 +27,7 @@ Request = tuple[float, float]  # when it comes, and how long it takes once it ru
 def bursty_day(seed: int) -> list[Request]:
     """A request a minute from 8 to 20 o'clock, and fifteen bursts."""
     rng = np.random.default_rng(seed)
+    spells: list[tuple[float, float, float]]  # from when, for how long, and requests a second
     spells = [(_WORKING_HOURS.start * HOUR_S, len(_WORKING_HOURS) * HOUR_S, 1 / 60)]
     for hour in _BURST_HOURS:
         length_s = rng.uniform(600, 2400)

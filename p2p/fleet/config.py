@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import json
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
@@ -39,6 +40,14 @@ def _address(url: str) -> str:
     return f"{parts.scheme}://{parts.netloc}{parts.path.rstrip('/').removesuffix('/v1')}"
 
 
+def _name(name: str) -> str:
+    if not re.fullmatch(r"\w[\w.-]{0,63}", name, re.ASCII):
+        raise ValueError(
+            "it names a folder, so use up to 64 ASCII letters, digits, dots and dashes"
+        )
+    return name
+
+
 def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
@@ -47,12 +56,12 @@ class Config(Resources):
     model_config = ConfigDict(allow_inf_nan=False)
 
     model: Line
-    name: Annotated[Text, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,63}$")] | None = None
+    name: Annotated[Text, AfterValidator(_name)] | None = None
     stages: int = Field(default=1, ge=1, le=MAX_WORLD_SIZE)
     tensor_parallel_size: PositiveInt | Literal["auto"] = 1
     engine_args: dict[str, JsonValue] = Field(default_factory=dict)
 
-    launcher: Literal["local", "slurm"] = "local"
+    launcher: Annotated[Literal["local", "slurm"], BeforeValidator(spelling)] = "local"
     nodes: PositiveInt | None = None
     replica_urls: Annotated[
         tuple[Annotated[Line, AfterValidator(_address)], ...], BeforeValidator(_as_list)
@@ -131,9 +140,8 @@ class Config(Resources):
     @property
     def fingerprint(self) -> str:
         """Of what a running replica cannot change. A replica with another is not adopted."""
-        keys = {"model", "stages", "tensor_parallel_size", "engine_args", "nodes", "env_vars"}
-        text = json.dumps(self.model_dump(mode="json", include=keys), sort_keys=True)
-        return hashlib.sha256(text.encode()).hexdigest()[:16]
+        fixed = [self.model, self.stages, self.nodes, sorted(self.flags), self.env_vars]
+        return hashlib.sha256(json.dumps(fixed, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def read(path: str) -> Config:

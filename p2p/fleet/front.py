@@ -1,8 +1,8 @@
 """The fleet's HTTP routes. Only a request that needs the model can start a replica."""
 
+import json
 from collections.abc import Awaitable, Callable
 
-import msgspec
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
@@ -19,19 +19,8 @@ _RELAYED = (
     *("/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/messages"),
     *("/v1/messages/count_tokens", "/tokenize", "/detokenize", "/invocations"),
 )
-_NOTHING = msgspec.Raw()
-
-
-class _Asked(msgspec.Struct):
-    """After `model`, the parts of a prompt in the order in which a model reads them."""
-
-    model: str | None = None
-    system: msgspec.Raw = _NOTHING
-    instructions: msgspec.Raw = _NOTHING
-    tools: msgspec.Raw = _NOTHING
-    messages: msgspec.Raw = _NOTHING
-    input: msgspec.Raw = _NOTHING
-    prompt: msgspec.Raw = _NOTHING
+# The parts of a prompt, in the order in which a model reads them.
+_PROMPT = ("system", "instructions", "tools", "messages", "input", "prompt")
 
 
 class Front:
@@ -72,8 +61,6 @@ class Front:
             return await handler(request)
         except Refused as refused:
             return _error(refused.code, str(refused))
-        except web.RequestPayloadError:
-            return _error(400, "the body cannot be decoded.")
         except web.HTTPRequestEntityTooLarge:
             return _error(413, refusals.TOO_LARGE)
         except web.HTTPClientError as error:
@@ -95,13 +82,16 @@ class Front:
     async def _generate(self, request: web.Request) -> web.StreamResponse:
         body = await request.read()
         try:
-            model, *parts = msgspec.structs.astuple(msgspec.json.decode(body, type=_Asked))
+            asked = json.loads(body)  # as lenient as a replica: it takes a BOM, and -Infinity
+            if not isinstance(asked, dict):
+                raise ValueError("it must be an object")
+            prompt = json.dumps([asked[part] for part in _PROMPT if part in asked]).encode()
         except (ValueError, RecursionError) as error:
             raise Refused(400, f"the body is not a request in JSON: {error}.") from None
         names = [each.get("id") for each in self._pool.models]
-        if model and model not in names:
-            raise Refused(404, f"this fleet serves {names[0]!r}, and not {model[:200]!r}.")
-        return await self._relay.answer(request, body, routing.marks_of(b"".join(parts)))
+        if (model := asked.get("model")) and model not in names:
+            raise Refused(404, f"this fleet serves {names[0]!r}, and not {str(model)[:200]!r}.")
+        return await self._relay.answer(request, body, routing.marks_of(prompt))
 
 
 def _error(code: int, message: str) -> web.Response:

@@ -96,7 +96,11 @@ class _Fleet:
         control, self._url = self._control, f"http://{listener.reachable_place}"
         front = Front(self._config, self._key, self._pool, self._relay, self._status)
         runner = web.AppRunner(
-            front.app(), handler_cancellation=True, access_log=None, shutdown_timeout=1
+            front.app(),
+            handler_cancellation=True,
+            auto_decompress=False,
+            access_log=None,
+            shutdown_timeout=1,
         )
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
@@ -104,8 +108,8 @@ class _Fleet:
         await control.adopt()
         if not control.launched:  # otherwise they have held their devices since the last run
             self._charged_at = time.time()
-        for number, url in enumerate(self._config.replica_urls, 1):
-            control.add(Replica(f"listed{number}", url=url, key=self._key))
+        for index, url in enumerate(self._config.replica_urls, 1):
+            control.add(Replica(f"listed{index}", url=url, key=self._key))
         try:
             await runner.setup()
             listening = listener.socket.dup()

@@ -68,6 +68,11 @@ def test_a_conversation_stays_on_its_replica_though_the_other_has_less_to_do(two
         assert first.result() == busy
 
 
+def test_a_body_that_a_replica_would_read_is_passed_on(two):
+    body = '\ufeff{"prompt": "hi", "logit_bias": {"5": -Infinity}}'.encode()
+    assert "says hi" in two[1].request("POST", "/v1/completions", content=body).text
+
+
 def test_strangers_and_bad_requests_are_refused_before_any_replica_sees_them(two):
     fleets, fleet = two
     before = fleets.seen("asked")
@@ -76,6 +81,7 @@ def test_strangers_and_bad_requests_are_refused_before_any_replica_sees_them(two
             assert fleet.request(method, path, headers=headers).status_code == 401
     for path, body, code, said in [
         ("/v1/completions", b"{", 400, "JSON"),
+        ("/v1/completions", b"[]", 400, "must be an object"),
         ("/v1/completions", b'{"prompt": ' + b"[" * 100_000, 400, "JSON"),
         ("/v1/completions", b'{"model": "other", "prompt": "x"}', 404, "serves 'tiny'"),
         ("/v1/completions", iter([b" " * 2**20] * (MAX_BODY_BYTES // 2**20 + 1)), 413, "32 MiB"),
