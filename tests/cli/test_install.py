@@ -59,6 +59,7 @@ def test_the_wheel_has_working_commands(tmp_path, gpt2):
 @pytest.mark.slow
 def test_the_install_script_piped_to_a_shell_clones_and_syncs(tmp_path, monkeypatch):
     monkeypatch.setenv("UV_COMPILE_BYTECODE", "0")  # it takes minutes
+    monkeypatch.setenv("UV_LINK_MODE", "symlink")  # and so does a copy of 9 GB
     origin = tmp_path / "an origin"
     tracked = run("git", "ls-files", "-z", cwd=ROOT).split("\0")[:-1]
     for name in [*tracked, "uv.lock"]:  # The lock file saves resolving, which needs the network.
