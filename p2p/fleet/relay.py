@@ -62,6 +62,11 @@ class Relay:
                     except _Lost as lost:
                         replica.doubt()
                         left -= not isinstance(lost.__cause__, aiohttp.ClientConnectorError)
+                    finally:
+                        if call.is_complete:  # clients hang up on reading a stream's last event
+                            outcome = "answered"
+                if call.is_complete:
+                    return call.response
                 if ticket.has_begun:
                     outcome = "cut"
                     return await call.end_with_error()
@@ -83,6 +88,7 @@ class _Call:
         self._request, self._body = request, body
         self._ticket, self._replica, self._is_last = ticket, replica, is_last
         self.response = web.StreamResponse()
+        self.is_complete = False
 
     async def run(self, session: aiohttp.ClientSession) -> None:
         try:
@@ -94,6 +100,7 @@ class _Call:
                     if not self._ticket.has_begun:
                         self._ticket.has_begun = True
                         await self.response.prepare(self._request)
+                    self.is_complete |= piece[-32:].rstrip().endswith(b"data: [DONE]")
                     await self.response.write(piece)
         except TimeoutError as error:
             raise _Lost from error

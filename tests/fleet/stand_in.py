@@ -12,6 +12,7 @@ A prompt that starts with one of these words asks for more:
 
     before GATE          the first token waits for a file called GATE
     after GATE           the second does
+    linger               the stream stays open after its last event
     poison               the replica dies
     fail NAME            that replica answers with a 500
 """
@@ -116,6 +117,7 @@ class Handler(BaseHTTPRequestHandler):
         self.chunk(f"data: {json.dumps(error if fails else choice(NAME))}\n\n{second[:20]}")
         self.wait(word == "after" and rest)
         self.chunk(f"{second[20:]}data: [DONE]\n\n")
+        self.wait(word == "linger" and "never")
         self.chunk("")
 
 

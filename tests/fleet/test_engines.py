@@ -1,7 +1,5 @@
 """The fleet with real engines, on each launcher."""
 
-import os
-import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,7 +9,7 @@ import pytest
 
 from tests.fleet.fleets import is_running
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:deprecated")]
 CLIENTS, TOKENS = 8, 48
 
 
@@ -47,7 +45,7 @@ def burst(fleets, model, kill, **config):
         try:
             wait_until(lambda: {name for name, _ in answers} == {"r1", "r2"})
             processes = psutil.Process().children(recursive=True)
-            kill(next(r.where for r in fleet.status().replicas if r.name == "r2"))
+            kill(fleet, next(r.where for r in fleet.status().replicas if r.name == "r2"))
             wait_until(lambda: "r2 failed" in fleet.process.log)
             before = len(answers)
             wait_until(lambda: len(answers) >= before + CLIENTS)
@@ -68,8 +66,13 @@ def burst(fleets, model, kill, **config):
 def test_two_stage_replicas_on_this_machine_outlast_the_death_of_one(fleets, model):
     others = psutil.Process().children(recursive=True)
 
-    def kill(where):
-        os.kill(int(where.removeprefix("pid ").partition(",")[0]), signal.SIGKILL)
+    def kill(fleet, where):
+        """First its second stage, which breaks its ring, and then rank 0."""
+        leader = psutil.Process(int(where.removeprefix("pid ").partition(",")[0]))
+        [stage] = [each for each in leader.children() if "p2p.pipeline.child" in each.cmdline()]
+        stage.kill()
+        fleet.process.wait_for("r2 takes no requests: rank 1")
+        leader.kill()
 
     processes = set(burst(fleets, model("llama"), kill, stages=2)) - set(others)
     assert len(processes) >= 7 and not any(is_running(each.pid) for each in processes)
@@ -77,7 +80,7 @@ def test_two_stage_replicas_on_this_machine_outlast_the_death_of_one(fleets, mod
 
 @pytest.mark.slurm
 def test_replicas_in_slurm_jobs_outlast_the_death_of_one(fleets, model, slurm):
-    def kill(where):
+    def kill(_, where):
         slurm.run("scancel", "--full", "--signal=KILL", where.split()[1].rstrip(","))
 
     burst(fleets, model("llama"), kill, launcher="slurm", key=None, time_limit=30)

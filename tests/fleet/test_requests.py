@@ -110,6 +110,13 @@ def test_a_client_that_hangs_up_ends_its_request_at_the_replica(two, prompt, str
     assert len(fleets.seen("asked", prompt=prompt)) == 1
 
 
+def test_a_client_that_hangs_up_on_the_last_event_counts_as_answered(two):
+    _, fleet = two
+    before = fleet.metric("requests_total", outcome="answered")
+    assert fleet.stream("linger", 2).whole()
+    fleet.wait_until(lambda: fleet.metric("requests_total", outcome="answered") > before)
+
+
 def test_an_error_of_one_replica_is_tried_elsewhere_and_one_of_all_is_passed_on(two):
     fleets, fleet = two
     first, second = fleet.states()
