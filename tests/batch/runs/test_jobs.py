@@ -147,7 +147,7 @@ def test_restarts_have_a_cap_and_status_gives_the_cause(slurm, project, server):
     slow = project(
         name="slow",
         max_restarts=0,
-        inference_server_command="sleep 300 $SERVER_PORT",
+        inference_server_command="touch started; sleep 300 $SERVER_PORT",
         api_base_url=None,
     )
     changed = project(name="changed", additional_sbatch_args={"hold": True})
@@ -157,7 +157,7 @@ def test_restarts_have_a_cap_and_status_gives_the_cause(slurm, project, server):
     crashing, loading, waiting = (made.parts("job")[0] for made in runs)
     changed.edit(model="another")
     slurm.run("scontrol", "release", waiting)
-    eventually(lambda: "waiting for the server" in slow.logs())
+    eventually((slow.folder / "started").exists)
     slurm.run("scancel", "--batch", "--signal=USR1", loading)
     slurm.wait_until_empty()
 
