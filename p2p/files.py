@@ -1,25 +1,67 @@
-"""Small files that others may read at any moment, and that must outlast a crash."""
+"""Files that others may read at any moment, and that must outlast a crash."""
 
 import os
 import secrets
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO, TypeVar
+
+import msgspec
 
 from p2p.errors import P2PError
 
+T = TypeVar("T")
 
-def replace(path: Path, content: bytes, mode: int = 0o666) -> None:
-    """A reader sees the old content or the new, and never a part."""
-    draft = path.with_name(f".{secrets.token_hex(8)}.tmp")
+
+class _Versioned(msgspec.Struct):
+    version: int
+
+
+@contextmanager
+def replacing(path: Path, draft: Path | None = None) -> Iterator[BinaryIO]:
+    """A reader sees the old content or the new, and never a part.
+
+    A kill leaves the draft behind. Name it if it is large, so that the next attempt reuses it.
+    """
+    draft = draft or path.with_name(f".{secrets.token_hex(8)}.tmp")
+    path.parent.mkdir(parents=True, exist_ok=True)
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
-            file.write(content)
+        with draft.open("wb") as file:
+            yield file
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)
-    except OSError as error:
-        raise P2PError(f"cannot write {path}: {error.strerror}.") from None
     finally:
         with suppress(OSError):
             draft.unlink()
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    with replacing(path) as file:
+        file.write(content)
+
+
+def replace(path: Path, content: bytes) -> None:
+    """`write_whole`, with a failure as a message."""
+    try:
+        write_whole(path, content)
+    except OSError as error:
+        raise P2PError(f"cannot write {path}: {error.strerror}.") from None
+
+
+def write_record(path: Path, record: msgspec.Struct) -> None:
+    replace(path, msgspec.json.encode(record) + b"\n")
+
+
+def read_record(path: Path, kind: type[T], version: int) -> T | None:
+    """JSON with a `version`, of which this release knows those up to the one given."""
+    try:
+        content = path.read_bytes()
+        if msgspec.json.decode(content, type=_Versioned).version > version:
+            raise P2PError(f"{path} was written by a newer p2p-vllm. Upgrade to read it.")
+        return msgspec.json.decode(content, type=kind)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except (OSError, ValueError, RecursionError) as error:
+        raise P2PError(f"cannot read {path}: {error}.") from None

@@ -9,7 +9,6 @@ from typing import Literal
 import msgspec
 
 from p2p import files
-from p2p.errors import P2PError
 
 VERSION = 1
 MAX_CAUSES = 20
@@ -48,17 +47,9 @@ class Progress(msgspec.Struct, kw_only=True):
 
 
 def write(path: Path, progress: Progress) -> None:
-    files.replace(path, msgspec.json.encode(progress) + b"\n")
+    files.write_record(path, progress)
 
 
 def read(path: Path) -> Progress | None:
     """None if no worker has started."""
-    try:
-        progress = msgspec.json.decode(path.read_bytes(), type=Progress)
-    except FileNotFoundError:
-        return None
-    except (OSError, msgspec.DecodeError) as error:
-        raise P2PError(f"cannot read {path}: {error}.") from None
-    if progress.version > VERSION:
-        raise P2PError(f"{path} was written by a newer p2p-vllm. Upgrade to read it.")
-    return progress
+    return files.read_record(path, Progress, VERSION)

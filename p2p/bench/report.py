@@ -17,7 +17,7 @@ from p2p.bench.bound import bound
 from p2p.bench.cases import Measured
 from p2p.bench.runs import Run, Spread
 from p2p.errors import P2PError
-from p2p.shards.files import write_whole
+from p2p.files import write_whole
 
 FORMAT_VERSION = 1
 

@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import io
 import os
 import signal
 import sys
@@ -44,6 +45,8 @@ def with_dashes(argv: Sequence[str]) -> list[str]:
 
 def program(argv: Sequence[str] | None = None) -> NoReturn:
     """`main`, as a whole process."""
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="backslashreplace")  # a login node's locale may be ASCII
     code = main(argv)
     if code != 0:
         # Results are saved and links closed by now. vLLM's own teardown waits for the device,

@@ -1,7 +1,6 @@
 """The command that starts one replica, on this machine or across the nodes of this job."""
 
 import json
-import os
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -13,22 +12,23 @@ from p2p.errors import P2PError
 P2P = (sys.executable, "-P", "-m", "p2p")
 
 _URL_FILE = "url"
+# Left to itself, srun inherits neither the job's CPUs nor the GPUs that --exclusive brought.
+_SRUN = (
+    "exec srun --ntasks-per-node=1 --export=ALL --kill-on-bad-exit=1 --cpu-bind=none"
+    " ${SLURM_CPUS_PER_TASK:+--cpus-per-task=$SLURM_CPUS_PER_TASK}"
+    ' ${SLURM_GPUS_ON_NODE:+--gres=gpu:$SLURM_GPUS_ON_NODE} "$@"'
+)
 _SET_HERE = ("model", "host", "port", "url-file", "rendezvous", "rank", "world-size")
 
 
 def on_every_node(command: Sequence[str], nodes: int) -> list[str]:
-    """One task on each of this job's nodes, with all that the job has there.
+    """One task on each node of the job that runs it, with all that the job has there.
 
     Task 0 runs on the first node, as the job's script does.
     """
     if nodes == 1:
         return list(command)
-    srun = ["srun", f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1"]
-    if cpus := os.environ.get("SLURM_CPUS_PER_TASK"):  # srun does not inherit it from 22.05 on
-        srun.append(f"--cpus-per-task={cpus}")
-    if gpus := os.environ.get("SLURM_GPUS_ON_NODE"):  # nor the GPUs that --exclusive brought
-        srun.append(f"--gres=gpu:{gpus}")
-    return [*srun, "--export=ALL", "--kill-on-bad-exit=1", "--cpu-bind=none", "--", *command]
+    return ["sh", "-c", _SRUN, "sh", f"--nodes={nodes}", f"--ntasks={nodes}", "--", *command]
 
 
 def serve_flags(options: Mapping[str, Any]) -> list[str]:

@@ -27,7 +27,12 @@ _SHORT |= {"c": "cpus-per-task", "N": "nodes", "n": "ntasks", "a": "array", "o":
 _SHORT |= {"e": "error", "D": "chdir", "W": "wait", "M": "clusters", "Q": "quiet"}
 _SHORT |= {"C": "constraint", "G": "gpus", "w": "nodelist", "x": "exclude", "d": "dependency"}
 _SHORT |= {"b": "begin", "L": "licenses", "H": "hold", "s": "oversubscribe"}
-_SECRET = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|API_?KEY|ACCESS_KEY)($|_)", re.IGNORECASE)
+_SECRET = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|API_?KEY|ACCESS_KEY)$", re.IGNORECASE)
+_NO_SECRETS = ("", "0", "1", "true", "false", "empty", "none")  # switches and placeholders
+
+
+def is_secret(variable: str, value: str) -> bool:
+    return bool(_SECRET.search(variable)) and value.lower() not in _NO_SECRETS
 
 
 def _as_text(value: Any) -> Any:
@@ -67,7 +72,7 @@ def _variables(given: dict[str, str | None]) -> dict[str, str | None]:
     for name, value in given.items():
         if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII) or "\0" in (value or ""):
             raise ValueError(f"{name!r} cannot be a variable")
-        if value and _SECRET.search(name):
+        if value and is_secret(name, value):
             raise ValueError(
                 f"{name} is a secret, and would be written to the job script. Export it in the "
                 "shell that submits instead: jobs inherit it"

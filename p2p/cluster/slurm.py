@@ -10,7 +10,6 @@ from p2p.cluster.resources import seconds
 from p2p.errors import P2PError
 
 _TIMEOUT_S = 120
-_DEFAULT_ARRAY_SIZE = 1001
 # An allocation's settings, and defaults that would beat a script's own or hide jobs from us.
 _NOT_INHERITED = ("SLURM_", "SLURMD_", "SRUN_", "SQUEUE_", "SCANCEL_", "PMI_", "PMIX_")
 _KEPT = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")
@@ -88,15 +87,6 @@ def cancel(jobs: Iterable[str]) -> None:
 def requeue(job: str) -> None:
     """SLURM then ends the job, with SIGTERM and later SIGKILL."""
     _run(["scontrol", "requeue", job])
-
-
-def max_array_size() -> int:
-    """Indices of an array must be below it. 0 means that the cluster has no arrays."""
-    for line in _run(["scontrol", "show", "config"]).splitlines():
-        name, _, value = line.partition("=")
-        if name.strip() == "MaxArraySize" and value.strip().isdecimal():
-            return int(value)
-    return _DEFAULT_ARRAY_SIZE
 
 
 def _run(command: list[str], variables: Mapping[str, str] | None = None) -> str:

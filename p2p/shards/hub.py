@@ -15,7 +15,8 @@ from huggingface_hub import constants, errors
 from huggingface_hub.utils import build_hf_headers, http_stream_backoff, validate_repo_id
 
 from p2p.errors import P2PError
-from p2p.shards.files import CHUNK_BYTES, write_whole
+from p2p.files import write_whole
+from p2p.shards.files import CHUNK_BYTES
 from p2p.shards.store import Cache, Store, list_folder
 
 log = logging.getLogger(__name__)

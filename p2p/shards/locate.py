@@ -11,10 +11,11 @@ from typing import Any, Literal
 import msgspec
 
 from p2p.errors import P2PError
+from p2p.files import write_whole
 from p2p.shards import renumbered
 from p2p.shards.checkpoint import Checkpoint, read_checkpoint
 from p2p.shards.config import Config, read_config
-from p2p.shards.files import disk_errors, write_whole
+from p2p.shards.files import disk_errors
 from p2p.shards.headers import Tensor, encode_header
 from p2p.shards.manifest import MANIFEST, Manifest, find_manifest, read_record
 from p2p.shards.plan import Split, check_split, default_split, layers_of, split_text

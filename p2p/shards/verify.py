@@ -10,7 +10,8 @@ from pathlib import Path
 from blake3 import blake3
 
 from p2p.errors import P2PError
-from p2p.shards.files import CHUNK_BYTES, parse_object, progress, write_whole
+from p2p.files import write_whole
+from p2p.shards.files import CHUNK_BYTES, parse_object, progress
 from p2p.shards.headers import read_header
 from p2p.shards.manifest import MANIFEST, WEIGHT_FILE, FileRecord, Manifest
 from p2p.shards.store import Cache, Store

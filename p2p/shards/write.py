@@ -16,8 +16,9 @@ from filelock import FileLock, Timeout
 from tqdm import tqdm
 
 from p2p.errors import P2PError
+from p2p.files import write_whole
 from p2p.shards.checkpoint import Checkpoint
-from p2p.shards.files import GIB, disk_errors, progress, size_text, write_whole
+from p2p.shards.files import GIB, disk_errors, progress, size_text
 from p2p.shards.headers import BITS, Tensor, encode_header
 from p2p.shards.manifest import (
     JOURNAL,

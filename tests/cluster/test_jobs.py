@@ -7,7 +7,6 @@ from p2p.cluster import script
 from p2p.cluster import slurm as calls
 from p2p.cluster.resources import Resources
 from tests.support.serving import eventually
-from tests.support.slurm import MAX_ARRAY_SIZE
 
 pytestmark = pytest.mark.slurm
 
@@ -56,7 +55,6 @@ def test_jobs_are_found_and_cancelled_by_their_tag(slurm, tmp_path):
     assert (waiting.index, waiting.state, waiting.left_s) == (5, "PENDING", 86400)
     calls.cancel([running.id, waiting.id])
     eventually(lambda: list(slurm.jobs()) == [other])
-    assert calls.max_array_size() == MAX_ARRAY_SIZE
 
 
 def test_each_node_runs_one_task_with_all_that_the_job_has_there(slurm, tmp_path):

@@ -27,8 +27,13 @@ def test_values_are_read_as_sbatch_users_mean_them(tmp_path):
         """,
     )
     assert resources.options == {
-        **{"time": "24:00:00", "account": "1234", "mem": "0", "gres": "gpu:h100:8,nvme:1"},
-        **{"exclusive": None, "constraint": "a&b", "mail-type": "END"},
+        "time": "24:00:00",
+        "account": "1234",
+        "mem": "0",
+        "gres": "gpu:h100:8,nvme:1",
+        "exclusive": None,
+        "constraint": "a&b",
+        "mail-type": "END",
     }
     assert resources.gpus_per_node == 8
 

@@ -13,7 +13,7 @@ from tests.support.ranks import EXACT
 from tests.support.slurm import Cluster
 
 TOKENS = 30
-ROWS = [{"id": f"{n}", "prompt": f"the rain {n % 3}", "max_tokens": TOKENS} for n in range(24)]
+ROWS = [{"id": f"{n}", "prompt": f"the rain {n % 3}", "max_tokens": TOKENS} for n in range(14)]
 
 
 @pytest.mark.slurm

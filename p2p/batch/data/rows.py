@@ -1,6 +1,5 @@
 """The input as a stream of requests: the same rows, in the same order, for every worker."""
 
-import secrets
 import sys
 from bisect import bisect_right
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
@@ -10,6 +9,7 @@ from typing import Any
 
 import msgspec
 
+from p2p import files
 from p2p.batch.data import scan
 from p2p.batch.data.bodies import CHAT, COMPLETION, Bodies
 from p2p.batch.data.formats import open_source
@@ -80,17 +80,11 @@ class Rows:
 
     def save_sample(self, path: Path) -> None:
         encode = msgspec.json.Encoder(enc_hook=str).encode
-        draft = path.with_name(f".{secrets.token_hex(8)}.tmp")
         try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with draft.open("wb") as file:
+            with files.replacing(path) as file:
                 file.writelines(encode(row) + b"\n" for _, row in self.originals())
-            draft.replace(path)
         except OSError as error:
             raise P2PError(f"cannot write {path}: {error.strerror}.") from None
-        finally:
-            if draft.exists():
-                draft.unlink()
 
     def fingerprint(self) -> dict[str, str]:
         """Digests of all that may not change on a resume, under the names that a user knows."""

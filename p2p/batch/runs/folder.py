@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import TypeVar
 
 import msgspec
 from filelock import FileLock, Timeout
@@ -42,9 +41,6 @@ class Setbacks(Stored):
     cause: str | None = None
 
 
-S = TypeVar("S", bound=Stored)
-
-
 class Run:
     def __init__(self, folder: Path, record: Record) -> None:
         self.folder, self.record = folder, record
@@ -59,12 +55,12 @@ class Run:
     @classmethod
     def open(cls, folder: Path) -> "Run":
         folder = folder.expanduser().resolve()
-        if (record := _read(folder / RECORD_FILE, Record)) is None:
+        if (record := files.read_record(folder / RECORD_FILE, Record, VERSION)) is None:
             raise P2PError(f"{folder} is not a run's folder. Make one with `p2p batch create`.")
         return cls(folder, record)
 
     def save(self) -> None:
-        _write(self.folder / RECORD_FILE, self.record)
+        files.write_record(self.folder / RECORD_FILE, self.record)
 
     def make_folders(self) -> None:
         """SLURM fails a job, and says nothing, if the folder of its log is missing."""
@@ -120,10 +116,10 @@ class Run:
         return progress.read(self.progress_file(part))
 
     def setbacks(self, part: int) -> Setbacks:
-        return _read(self._setbacks_file(part), Setbacks) or Setbacks()
+        return files.read_record(self._setbacks_file(part), Setbacks, VERSION) or Setbacks()
 
     def note_setbacks(self, part: int, setbacks: Setbacks) -> None:
-        _write(self._setbacks_file(part), setbacks)
+        files.write_record(self._setbacks_file(part), setbacks)
 
     def forget_setbacks(self, part: int) -> None:
         self._setbacks_file(part).unlink(missing_ok=True)
@@ -160,19 +156,3 @@ def load_config(path: Path) -> Config:
         return configs.load(path)
     run = Run.open(path.parent)
     return run.config().model_copy(update={"udf_file": str(run.udf_file)})
-
-
-def _write(path: Path, value: Stored) -> None:
-    files.replace(path, msgspec.json.encode(value) + b"\n")
-
-
-def _read(path: Path, kind: type[S]) -> S | None:
-    try:
-        content = path.read_bytes()
-        if msgspec.json.decode(content, type=Stored).version > VERSION:
-            raise P2PError(f"{path} was written by a newer p2p-vllm. Upgrade to read it.")
-        return msgspec.json.decode(content, type=kind)
-    except (FileNotFoundError, NotADirectoryError):
-        return None
-    except (OSError, msgspec.DecodeError) as error:
-        raise P2PError(f"cannot read {path}: {error}.") from None

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from p2p.batch.runs.config import Config
+from p2p.cluster.resources import is_secret
 from p2p.errors import P2PError
 
-_SHORTEST = 8  # a shorter value, such as EMPTY, is a placeholder
-_VARIABLE = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|API_?KEY|ACCESS_KEY)$")
+_SHORTEST = 8  # a shorter value would turn up in any text
 # Not `token` after any word: eos_token and its like are no secrets.
 _NAME = (
     r"(?:[\w-]*(?:api[-_]?key|(?:hf|hub|auth|access)[-_]token|secret(?:[-_]access[-_]key)?"
@@ -33,7 +33,8 @@ def refuse_secrets(config: Config, config_file: Path) -> None:
 
 def refuse_secrets_in(path: Path) -> None:
     """Comments count too."""
-    known = [v for n, v in os.environ.items() if _VARIABLE.search(n) and len(v) >= _SHORTEST]
+    known = [value for name, value in os.environ.items() if is_secret(name, value)]
+    known = [value for value in known if len(value) >= _SHORTEST]
     try:
         content = path.expanduser().read_bytes()
     except OSError as error:
