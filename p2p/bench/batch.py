@@ -16,8 +16,10 @@ from pathlib import Path
 from p2p.batch import progress
 from p2p.batch.worker.layout import Layout
 from p2p.bench.isolation import isolate
+from p2p.bench.models import fetch_model
 from p2p.cluster.replica import P2P
 from p2p.errors import P2PError
+from p2p.settings import DEFAULT_MODEL
 
 _PROMPT = "Rate this text from 1 to 5, and say why. " + "The tide comes in twice a day. " * 6
 _PLAIN_CONNECTIONS = (4, 16, 64, 256)
@@ -119,11 +121,13 @@ def scale(scratch: Path, args: argparse.Namespace) -> None:
 
 
 def engine(scratch: Path, args: argparse.Namespace) -> None:
-    from p2p.bench import batch_engine
+    model = fetch_model(DEFAULT_MODEL)
+    isolate()
+    from p2p.bench import batch_engine  # It starts threads, which must be isolated too.
 
     cores = args.engine_cores or max(1, len(os.sched_getaffinity(0)) - 1)
     ratios = []
-    for own, ours in batch_engine.rounds(scratch, args.rows or 96, cores, args.rounds):
+    for own, ours in batch_engine.rounds(scratch, model, args.rows or 96, cores, args.rounds):
         print(f"worker {ours:.1f} tokens/s, the engine by itself {own:.1f}", flush=True)
         ratios.append(ours / own)
     print(f"worker against the engine: {_spread(ratios)}; target: 0.95 or more")

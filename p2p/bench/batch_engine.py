@@ -14,7 +14,6 @@ from p2p.batch.worker.server import Server
 from p2p.batch.worker.work import work
 from p2p.bench import systems
 from p2p.bench.cases import Link, System
-from p2p.bench.isolation import isolate
 from p2p.bench.running import Running
 from p2p.bench.runs import Workload
 from p2p.errors import P2PError
@@ -24,14 +23,18 @@ _RUNNING = 32  # fewer than the rows, so that the worker has to keep the engine 
 _PATIENCE_S = 600
 
 
-def rounds(scratch: Path, rows: int, cores: int, count: int) -> Iterator[tuple[float, float]]:
+def rounds(
+    scratch: Path, model: Path, rows: int, cores: int, count: int
+) -> Iterator[tuple[float, float]]:
     """Tokens a second of the engine by itself and of the worker, taken in turns."""
     # Every round has the same prompts, and a server's cache cannot be cleared from outside.
     settings = Settings(
-        max_num_seqs=_RUNNING, max_model_len=512, engine_args={"enable_prefix_caching": False}
+        model=str(model),
+        max_num_seqs=_RUNNING,
+        max_model_len=512,
+        engine_args={"enable_prefix_caching": False},
     )
     settings = systems.on_this_machine(settings, _RUNNING)
-    isolate()
     os.environ.update(CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS=str(cores))
     flags = [f"--engine-arg={name}={value}" for name, value in settings.engine_options.items()]
     own = jobs.Server(tuple(flags), log_file=scratch / "server.log")
