@@ -1,6 +1,7 @@
 """Waits for the server, then sends the rows while it watches the server and the signals."""
 
 import asyncio
+import gc
 import itertools
 import logging
 import os
@@ -24,11 +25,15 @@ log = logging.getLogger(__name__)
 
 SAVE_EVERY_S = 3.0
 _LOOK_S = 0.1
+# At Python's 700, the collector walks the open requests for a quarter of the time.
+_YOUNG_OBJECTS = 50_000
 _SIGNAL_LAG_S = 3  # SLURM signals a job's server and its worker one after the other
 
 
 def run(part: Part, server: Server, stop: Stop, tracker: Tracker) -> None:
     """Returns when no row is left, or after a signal."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(_YOUNG_OBJECTS)
     try:
         uvloop.run(_Attempt(part, server, stop, tracker).run())
     except ServerFault as fault:
@@ -41,6 +46,8 @@ def run(part: Part, server: Server, stop: Stop, tracker: Tracker) -> None:
                 f"{cause.rstrip('.')}. {part.rows_left:,} rows are left unfinished: run the same "
                 "command to go on."
             ) from None
+    finally:
+        gc.set_threshold(*thresholds)
 
 
 class _Attempt:
