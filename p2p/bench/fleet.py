@@ -18,7 +18,7 @@ import aiohttp
 import psutil
 import uvloop
 
-from p2p.bench import prompts
+from p2p.bench import prompts, usage
 from p2p.bench.isolation import isolate
 from p2p.bench.models import fetch_model
 from p2p.cluster import replica
@@ -123,6 +123,12 @@ async def _measure(both: Fleet, one: Fleet, direct: str, rounds: int) -> bool:
     return is_good
 
 
+def _others_cpu_s(cores: list[int]) -> float:
+    times = psutil.cpu_times(percpu=True)
+    busy_s = sum(times[core].user + times[core].nice + times[core].system for core in cores)
+    return busy_s - usage.cpu_s(usage.family(os.getpid()))
+
+
 def run(model: Path, rounds: int) -> bool:
     cores = sorted(os.sched_getaffinity(0))[:2]
     if len(cores) < 2:
@@ -132,7 +138,7 @@ def run(model: Path, rounds: int) -> bool:
         folder = Path(name)
         os.environ.update({"XDG_STATE_HOME": name, "CUDA_VISIBLE_DEVICES": ""})
         os.environ[KEY_VARIABLE] = secrets.token_hex()
-        engine = {"dtype": "float32", "max_model_len": 512}
+        engine = {"max_model_len": 512}
         with _fleet(
             folder, "both", model=str(model), min_replicas=2, max_replicas=2, engine_args=engine
         ) as both:
@@ -141,8 +147,11 @@ def run(model: Path, rounds: int) -> bool:
             with _fleet(
                 folder, "one", model=str(model), max_replicas=0, replica_urls=direct
             ) as one:
-                print(f"load average before measuring: {os.getloadavg()[0]:.1f}")
-                return uvloop.run(_measure(both, one, direct, rounds))
+                began, others_s = time.monotonic(), _others_cpu_s(cores)
+                is_good = uvloop.run(_measure(both, one, direct, rounds))
+                share = (_others_cpu_s(cores) - others_s) / (2 * (time.monotonic() - began))
+                print(f"other programs used {max(0, share):.0%} of the two cores meanwhile")
+                return is_good
 
 
 def main() -> None:

@@ -12,6 +12,7 @@ import aiohttp
 import uvloop
 from aiohttp import web
 
+from p2p import files
 from p2p.errors import P2PError
 from p2p.fleet import status
 from p2p.fleet.config import Config
@@ -169,7 +170,7 @@ class _Fleet:
 
     async def _save(self) -> None:
         try:
-            await asyncio.to_thread(status.write, self._home.status_file, self._status())
+            await asyncio.to_thread(files.write_record, self._home.status_file, self._status())
         except P2PError as error:
             log.warning("%s", error)
 

@@ -8,7 +8,6 @@ from typing import Literal
 import msgspec
 
 from p2p import files
-from p2p.errors import P2PError
 from p2p.prompts.escaping import printable
 
 VERSION = 1
@@ -63,27 +62,9 @@ class Status(msgspec.Struct, kw_only=True):
     waited_s: float = 0
 
 
-class _Versioned(msgspec.Struct):
-    version: int
-
-
-def write(path: Path, status: Status) -> None:
-    files.replace(path, msgspec.json.encode(status) + b"\n")
-
-
 def read(path: Path) -> Status | None:
     """None if the fleet has never run."""
-    try:
-        text = path.read_bytes()
-        if msgspec.json.decode(text, type=_Versioned).version > VERSION:
-            raise P2PError(f"{path} was written by a newer p2p-vllm. Upgrade to use this fleet.")
-        return msgspec.json.decode(text, type=Status)
-    except (FileNotFoundError, NotADirectoryError):
-        return None
-    except (OSError, ValueError) as error:
-        raise P2PError(
-            f"cannot read {path}: {error}. Remove it to start the counts anew."
-        ) from None
+    return files.read_record(path, Status, VERSION)
 
 
 def describe(status: Status, is_running: bool, folder: Path) -> str:
