@@ -18,6 +18,11 @@ class _Versioned(msgspec.Struct):
     version: int
 
 
+def state_folder() -> Path:
+    """Where this user's keys and fleets are kept."""
+    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "p2p-vllm"
+
+
 @contextmanager
 def replacing(path: Path, draft: Path | None = None) -> Iterator[BinaryIO]:
     """A reader sees the old content or the new, and never a part.

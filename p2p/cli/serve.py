@@ -13,8 +13,8 @@ from p2p.pipeline import launch, rank
 from p2p.pipeline.drain import Drain, is_requeue
 from p2p.serve.front import Front, Start
 from p2p.serve.listener import Listener
+from p2p.serve.refusals import KEY_VARIABLE, configured_key
 from p2p.settings import Settings
-from p2p.settings_files import read_dotenv
 
 if TYPE_CHECKING:
     from p2p.engine.server import Server
@@ -22,7 +22,6 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 TAKES_OTHER_FLAGS = True
-_KEY_VARIABLE = "VLLM_API_KEY"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("server", about).add_argument
     add("--host", help="the address to listen on (default: 127.0.0.1)")
     add("--port", help="(default: 8000)")
-    add("--api-key", metavar="KEY", nargs="+", help=f"what clients must send ({_KEY_VARIABLE})")
+    add("--api-key", metavar="KEY", nargs="+", help=f"what clients must send ({KEY_VARIABLE})")
     add("--url-file", metavar="FILE", help="write the server's address there, for --port 0")
     add("--max-queued", metavar="N", help="waiting requests, beyond which 503 (default: 1024)")
     add("--shutdown-timeout", dest="drain_timeout", help=argparse.SUPPRESS)
@@ -55,8 +54,7 @@ def run(args: argparse.Namespace) -> None:
 
 def _keys(given: list[str] | None) -> list[str]:
     if given is None:
-        key = (os.environ.get(_KEY_VARIABLE) or read_dotenv().get(_KEY_VARIABLE) or "").strip()
-        return [key] if key else []
+        return [key] if (key := configured_key()) else []
     if not all(key.strip() for key in given):
         raise P2PError("--api-key is empty. Give a key, or leave the flag out to need none.")
     return given
@@ -71,7 +69,7 @@ def _lead(settings: Settings, others: list[str], keys: list[str]) -> None:
         if not (listener.is_local or keys):
             log.warning(
                 "anyone who can reach %s can use this model. Set %s or --api-key.",
-                *(listener.place, _KEY_VARIABLE),
+                *(listener.place, KEY_VARIABLE),
             )
         if settings.url_file:
             files.replace(settings.url_file, f"http://{listener.reachable_place}\n".encode())

@@ -23,10 +23,6 @@ _TAIL_BYTES = 16 * 1024
 _LOCK_WAIT_S = 1  # `p2p fleet status` takes the lock for a moment
 
 
-def _state() -> Path:
-    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "p2p-vllm"
-
-
 @dataclass(frozen=True)
 class Home:
     path: Path
@@ -37,11 +33,11 @@ class Home:
         if name is None:
             file = Path(config_path).expanduser().resolve()
             name = re.sub(r"[^A-Za-z0-9_-]", "_", file.stem)[:40] + f"-{_digest(file)[:8]}"
-        return cls((_state() / "fleets" / name).resolve())
+        return cls((files.state_folder() / "fleets" / name).resolve())
 
     @classmethod
     def all(cls) -> list["Home"]:
-        return [cls(path) for path in sorted(_state().glob("fleets/*"))]
+        return [cls(path) for path in sorted(files.state_folder().glob("fleets/*"))]
 
     @property
     def name(self) -> str:
@@ -121,7 +117,7 @@ class Home:
         """
         from p2p.link import identity
 
-        folder = _state() / "keys"
+        folder = files.state_folder() / "keys"
         if not any(folder.glob("*.key")):
             with identity.stage_key(LinkOptions(rank=0, world_size=1)):
                 pass

@@ -9,7 +9,7 @@ from prometheus_client.core import Metric, SummaryMetricFamily
 from prometheus_client.registry import Collector
 
 from p2p.fleet.status import EventKind, Outcome, ReplicaState, Status
-from p2p.serve.metrics import _fields as families
+from p2p.serve.metrics import families
 
 _FLEET = (
     ("wanted", "fleet_replicas_wanted", "Replicas that the load calls for."),

@@ -15,6 +15,7 @@ from typing import Annotated, BinaryIO, Literal
 import iroh
 import msgspec
 
+from p2p.files import state_folder
 from p2p.link.options import LinkError, LinkOptions
 
 log = logging.getLogger(__name__)
@@ -124,9 +125,8 @@ def _default_key(rank: int, next_id: str | None, held: ExitStack) -> bytes:
     Each key has a note of the next stage that it last ran with, and a matching one goes first,
     so that two pipelines keep their ids in whichever order they restart.
     """
-    state = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state")
     stem = f"{socket.gethostname()}-rank{rank}"
-    slots = [state / "p2p-vllm/keys" / f"{stem}-{slot}.key" for slot in range(MAX_KEY_SLOTS)]
+    slots = [state_folder() / "keys" / f"{stem}-{slot}.key" for slot in range(MAX_KEY_SLOTS)]
 
     def note(path: Path) -> Path:
         return path.with_suffix(f".next-{(next_id or '')[:16]}")

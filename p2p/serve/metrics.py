@@ -54,9 +54,9 @@ class RingCollector(Collector):
         status = self._latest()
         stages = {(str(stage.rank),): stage for stage in status.stages}
         links = {(str(hop.source), str(hop.target)): hop for hop in status.hops}
-        yield from _fields(_RING, (), {(): status})
-        yield from _fields(_STAGE, ("rank",), stages)
-        yield from _fields(_LINK, ("source", "target"), links)
+        yield from families(_RING, (), {(): status})
+        yield from families(_STAGE, ("rank",), stages)
+        yield from families(_LINK, ("source", "target"), links)
 
         state = GaugeMetricFamily("p2p_ring_state", "1 for the ring's state.", labels=["state"])
         for name in get_args(State):
@@ -84,7 +84,7 @@ class RingCollector(Collector):
         )
 
 
-def _fields(
+def families(
     table: tuple[tuple[str, str, str], ...], labels: tuple[str, ...], parts: dict
 ) -> Iterator[Metric]:
     for field, name, text in table:

@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
+from p2p import files
 from p2p.errors import P2PError
 
 
@@ -20,19 +21,12 @@ def cannot_write(path: Path, error: OSError) -> P2PError:
 
 @contextmanager
 def replacing(path: Path, draft: Path) -> Iterator[BinaryIO]:
-    """The next attempt uses `draft` again, so kills leave no more than one behind."""
     try:
-        with draft.open("wb") as file:
+        with files.replacing(path, draft) as file:
             yield file
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
         _sync_folder(path.parent)
     except OSError as error:
         raise cannot_write(path, error) from None
-    finally:
-        with suppress(OSError):
-            draft.unlink()
 
 
 def _sync_folder(folder: Path) -> None:

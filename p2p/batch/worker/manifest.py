@@ -33,15 +33,7 @@ def of(job: Job, rows: Rows) -> Manifest:
 
 
 def read(layout: Layout) -> Manifest | None:
-    try:
-        manifest = msgspec.json.decode(layout.manifest.read_bytes(), type=Manifest)
-    except FileNotFoundError:
-        return None
-    except (OSError, msgspec.DecodeError) as error:
-        raise P2PError(f"cannot read {layout.manifest}: {error}.") from None
-    if manifest.version > VERSION:
-        raise P2PError(f"{layout.folder} was written by a newer p2p-vllm. Upgrade to use it.")
-    return manifest
+    return files.read_record(layout.manifest, Manifest, VERSION)
 
 
 def check(layout: Layout, wanted: Manifest) -> bool:
@@ -76,7 +68,7 @@ def check(layout: Layout, wanted: Manifest) -> bool:
 
 def keep(layout: Layout, wanted: Manifest) -> None:
     if not check(layout, wanted):
-        files.replace(layout.manifest, msgspec.json.encode(wanted) + b"\n")
+        files.write_record(layout.manifest, wanted)
 
 
 def refuse_overlap(layout: Layout, input_path: str) -> None:

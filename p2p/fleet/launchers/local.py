@@ -20,7 +20,7 @@ from p2p.fleet.launchers import Job, places
 
 log = logging.getLogger(__name__)
 
-_RECORD = "process.json"
+_RECORD, _VERSION = "process.json", 1
 _KILL_AFTER_S = 10
 # The command runs only once its record is written, so no replica exists that cannot be found.
 _WHEN_TOLD = ("sh", "-c", 'read -r go && exec "$@" </dev/null', "sh")
@@ -30,6 +30,7 @@ class _Record(msgspec.Struct):
     pid: int
     birth: str | None
     place: places.Place
+    version: int = _VERSION
 
     @property
     def is_alive(self) -> bool:
@@ -66,9 +67,8 @@ class LocalLauncher:
         self._stopping: dict[str, tuple[float, list[psutil.Process]]] = {}
         self._records: dict[str, _Record] = {}
         for name in home.replicas():
-            with suppress(OSError, ValueError):
-                text = (home.folder(name) / _RECORD).read_bytes()
-                self._records[name] = msgspec.json.decode(text, type=_Record)
+            if record := files.read_record(home.folder(name) / _RECORD, _Record, _VERSION):
+                self._records[name] = record
 
     def start(self, name: str) -> Job:
         config, folder = self._config, self._home.folder(name)
@@ -93,7 +93,7 @@ class LocalLauncher:
         assert child.stdin is not None
         with suppress(BrokenPipeError), child.stdin:
             self._records[name] = _Record(child.pid, _birth(child.pid), place)
-            files.replace(folder / _RECORD, msgspec.json.encode(self._records[name]))
+            files.write_record(folder / _RECORD, self._records[name])
             child.stdin.write(b"\n")
         return self._job(name)
 

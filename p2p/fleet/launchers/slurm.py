@@ -1,6 +1,5 @@
 """Replicas as SLURM jobs, one each. A job's comment says whose replica it is."""
 
-import os
 from contextlib import suppress
 
 from p2p import files
@@ -25,10 +24,6 @@ class SlurmLauncher:
         self._ids: dict[str, str] = {}
         self._ended: dict[str, str] = {}  # the ids that the last look no longer found
         self._alive: set[str] = set()
-        # A replica's srun must ask for its own job's cores, not those of a job around the fleet.
-        os.environ.pop("SLURM_CPUS_PER_TASK", None)
-        if config.cpus_per_node:
-            os.environ["SLURM_CPUS_PER_TASK"] = str(config.cpus_per_node)
 
     def start(self, name: str) -> Job:
         config, folder = self._config, self._home.folder(name)
