@@ -102,21 +102,26 @@ def client(scratch: Path, args: argparse.Namespace) -> None:
 
 
 def scale(scratch: Path, args: argparse.Namespace) -> None:
+    """The small job runs before and after the large one, since a machine's speed drifts."""
     large = args.rows or 1_000_000
+    smalls = [large // 10] * args.rounds
+    rows = {count: write_rows(scratch / f"{count}.jsonl", count) for count in {large, *smalls}}
+    times: dict[int, list[tuple[float, float]]] = {count: [] for count in rows}
+    most = 0
     isolate()
-    runs = []
     with instant_server() as url:
-        for count in (large // 10, large):
-            rows = write_rows(scratch / "rows.jsonl", count)
-            seconds, sending_s, peak = run_worker(rows, url, args.output_format)
-            runs.append((seconds / count, sending_s / count))
+        for count in (*smalls, large, *smalls):
+            seconds, sending_s, peak = run_worker(rows[count], url, args.output_format)
+            times[count].append((seconds / count, sending_s / count))
+            most = max(most, peak)
             print(
                 f"{count:,} rows: {1e6 * seconds / count:.0f} µs a row, "
                 f"{1e6 * sending_s / count:.0f} of them sending; peak {peak / 1e6:.0f} MB",
                 flush=True,
             )
-    whole, sending = (new / old for old, new in zip(*runs, strict=True))
-    print(f"peak memory: {peak / 1e6:.0f} MB; target: under 500")
+    usual = map(statistics.fmean, zip(*times[smalls[0]], strict=True))
+    whole, sending = (new / old for old, new in zip(usual, times[large][0], strict=True))
+    print(f"peak memory: {most / 1e6:.0f} MB; target: under 500")
     print(f"time a row: {whole:.2f} ({sending:.2f} while sending); target: 1 or less")
 
 
