@@ -13,6 +13,8 @@ import tempfile
 import threading
 from pathlib import Path
 
+from p2p.bench.network import enter
+
 _START_S = 300
 
 
@@ -54,6 +56,8 @@ class ForkServer:
     def __init__(self):
         self._starting = threading.Lock()
         self._process = None
+        # The first command may come from an emulated host, whose processes end with it.
+        self._network = os.open("/proc/thread-self/ns/net", os.O_RDONLY)
 
     def ensure_running(self, env):
         """`env` is what the imports will see."""
@@ -62,7 +66,7 @@ class ForkServer:
                 return
             self._log = tempfile.TemporaryFile()  # noqa: SIM115
             self._requests, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-            with theirs:
+            with theirs, enter(f"/proc/self/fd/{self._network}"):
                 self._process = subprocess.Popen(
                     [sys.executable, "-m", "tests.support.fork_server", str(theirs.fileno())],
                     env=env,
