@@ -19,7 +19,16 @@ _READ_ON_IMPORT = (
     *("HF_", "VLLM_", "TORCH", "TRITON_", "NUMBA_", "OMP_", "CUDA_", "PYTHON", "LD_"),
     *("HOME", "XDG_CACHE_HOME", "TMPDIR", "P2P_LOG_LEVEL"),
 )
-_server = ForkServer()
+
+
+def _inherited():
+    ours = ("P2P_", "IROH_", "SLURM_", "RANK", "WORLD_SIZE", "LOCAL_RANK")
+    kept = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
+    return kept | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
+
+
+# The server's imports must not see what the first test to need it happens to have set.
+_server, _AT_START = ForkServer(), _inherited()
 
 
 class Rank:
@@ -34,12 +43,7 @@ class Rank:
         self, folder, name, arguments, env=None, prefix=(), script="generate.py", cold=False
     ):
         self._out, self._err = folder / f"{name}.out", folder / f"{name}.log"
-        inherited = {
-            key: value
-            for key, value in os.environ.items()
-            if not key.startswith(("P2P_", "IROH_", "SLURM_", "RANK", "WORLD_SIZE", "LOCAL_RANK"))
-        }
-        inherited |= {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
+        inherited = _inherited()
         own = {key: str(value) for key, value in (env or {}).items()}
         command = ["-m", "p2p"] if script is None else [ROOT / script]
         words = [*map(str, command), *map(str, arguments)]
@@ -55,7 +59,7 @@ class Rank:
                     start_new_session=True,
                 )
             else:
-                _server.ensure_running(inherited)
+                _server.ensure_running(_AT_START)
                 self.process = _server.fork(words, inherited | own, folder, out, err)
 
     @property
