@@ -47,6 +47,9 @@ class Fleet:
                 return
             time.sleep(0.5)
 
+    def replica_url(self, name: str) -> str:
+        return replica.url(self.home.folder(name)) or ""
+
     def cpu_s(self) -> float:
         return sum(self._process.cpu_times()[:2])
 
@@ -69,10 +72,10 @@ class Client:
         self._session = session
         self._prompts = iter(prompts.short(prompts.MAX_REQUESTS))
 
-    async def seconds(self, url: str, streams: int) -> float:
-        """From sending that many streams at once to the last token of the last."""
+    async def seconds(self, urls: list[str]) -> float:
+        """From sending a stream to each at once, to the last token of the last."""
         began = time.perf_counter()
-        await asyncio.gather(*(self._stream(url) for _ in range(streams)))
+        await asyncio.gather(*(self._stream(url) for url in urls))
         return time.perf_counter() - began
 
     async def _stream(self, url: str) -> None:
@@ -84,24 +87,25 @@ class Client:
             raise P2PError(f"an answer is incomplete: {text[-300:]}")
 
 
-async def _measure(both: Fleet, one: Fleet, direct: str, rounds: int) -> bool:
+async def _measure(both: Fleet, one: Fleet, rounds: int) -> bool:
+    direct, second = both.replica_url("r1"), both.replica_url("r2")
     headers = {"Authorization": f"Bearer {os.environ[KEY_VARIABLE]}"}
     connector = aiohttp.TCPConnector(keepalive_timeout=2)
     async with aiohttp.ClientSession(headers=headers, connector=connector) as session:
         client = Client(session)
 
-        async def pairs(count: int, *sides: tuple[str, int]) -> tuple[float, float, list[float]]:
+        async def pairs(count: int, *sides: list[str]) -> tuple[float, float, list[float]]:
             """Each side's median time, and each round's ratio. The sides take turns to go first."""
             times: tuple[list[float], list[float]] = [], []
             for number in range(count):
                 for side in (number % 2, 1 - number % 2):
-                    times[side].append(await client.seconds(*sides[side]))
+                    times[side].append(await client.seconds(sides[side]))
             ratios = sorted(second / first for first, second in zip(*times, strict=True))
             return statistics.median(times[0]), statistics.median(times[1]), ratios
 
         for streams in (2 * STREAMS, 2):
-            await client.seconds(both.url, streams)
-        alone_s, both_s, ratios = await pairs(rounds, (direct, STREAMS), (both.url, 2 * STREAMS))
+            await client.seconds([both.url] * streams)
+        alone_s, both_s, ratios = await pairs(rounds, [direct] * STREAMS, [both.url] * 2 * STREAMS)
         speedup, tokens = 2 / statistics.median(ratios), STREAMS * TOKENS
         print(
             f"one replica, asked directly: {tokens / alone_s:.0f} tokens/s; two in a fleet: "
@@ -109,9 +113,11 @@ async def _measure(both: Fleet, one: Fleet, direct: str, rounds: int) -> bool:
             f"{2 / ratios[0]:.2f} (target: at least {SPEEDUP})"
         )
         is_good = speedup >= SPEEDUP
+        *_, ratios = await pairs(rounds, [both.url] * 2 * STREAMS, [direct, second] * STREAMS)
+        print(f"the fleet has {statistics.median(ratios):.2f} of the speed of both asked directly")
         for streams, count in ((1, 3 * rounds), (STREAMS, rounds)):
             used_s = one.cpu_s()
-            direct_s, front_s, ratios = await pairs(count, (direct, streams), (one.url, streams))
+            direct_s, front_s, ratios = await pairs(count, [direct] * streams, [one.url] * streams)
             added, used_s = statistics.median(ratios) - 1, one.cpu_s() - used_s
             print(
                 f"{streams} at once: {1e3 * direct_s / TOKENS:.1f} ms a token directly, "
@@ -142,13 +148,13 @@ def run(model: Path, rounds: int) -> bool:
         with _fleet(
             folder, "both", model=str(model), min_replicas=2, max_replicas=2, engine_args=engine
         ) as both:
-            direct = replica.url(both.home.folder("r1")) or ""
+            direct = both.replica_url("r1")
             # A front end with only that replica behind it, so that both ways reach the same one.
             with _fleet(
                 folder, "one", model=str(model), max_replicas=0, replica_urls=direct
             ) as one:
                 began, others_s = time.monotonic(), _others_cpu_s(cores)
-                is_good = uvloop.run(_measure(both, one, direct, rounds))
+                is_good = uvloop.run(_measure(both, one, rounds))
                 share = (_others_cpu_s(cores) - others_s) / (2 * (time.monotonic() - began))
                 print(f"other programs used {max(0, share):.0%} of the two cores meanwhile")
                 return is_good

@@ -43,6 +43,7 @@ class Server:
         self._base_url: str | None = None
         self._process: subprocess.Popen[bytes] | None = None
         self._last_line = self._last_error = ""
+        self._is_ending = False
         self._env = dict(os.environ)
         known = read_dotenv() | {name: value for name, value in self._env.items() if value}
         self.key = next((known[name].strip() for name in _KEY_VARIABLES if name in known), "")
@@ -141,6 +142,7 @@ class Server:
 
     def __exit__(self, *_: object) -> None:
         if self._process and self._process.stdin:
+            self._is_ending = True
             self._process.stdin.close()
             with suppress(subprocess.TimeoutExpired):
                 self._process.wait(guard.GRACE_S + 5)
@@ -163,6 +165,8 @@ class Server:
     def _copy(self, output: BinaryIO, log: BinaryIO) -> None:
         with output, log:
             while data := output.readline(2**16):
+                if self._is_ending and data == b"interrupted\n":
+                    continue  # It was, by us, and a reader would think that the job was.
                 line = self.redacted(data.decode(errors="replace"))
                 with suppress(OSError):  # A full disk must not block the server.
                     log.write(line.encode())

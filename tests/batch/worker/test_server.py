@@ -100,6 +100,7 @@ def test_a_worker_runs_its_own_engine(tmp_path):
         key = family[0].environ()["VLLM_API_KEY"]
         assert not any(key in " ".join(process.cmdline()) for process in family)
         assert key not in worker.succeeds().log and have_ended(family)
+        assert "interrupted" not in worker.log
 
     [folder] = Path("outputs").iterdir()
     lines = map(json.loads, (folder / "results.jsonl").read_text().splitlines())
