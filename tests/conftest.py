@@ -39,6 +39,13 @@ def pytest_configure_node(node):
     node.workerinput["models"] = {k: str(v) for k, v in node.config.stash[FOLDERS].items()}
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _fork_server():
+    from tests.support.ranks import settle_fork_server
+
+    settle_fork_server()
+
+
 @pytest.fixture(scope="session")
 def smol(pytestconfig):
     """The folder of SmolLM2-135M-Instruct."""

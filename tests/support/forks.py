@@ -56,11 +56,17 @@ class ForkServer:
     def __init__(self):
         self._starting = threading.Lock()
         self._process = None
-        # The first command may come from an emulated host, whose processes end with it.
-        self._network = os.open("/proc/thread-self/ns/net", os.O_RDONLY)
+        self._network = self._env = None
 
-    def ensure_running(self, env):
-        """`env` is what the imports will see."""
+    def settle(self, env):
+        """Fixes its network, and the variables that its imports see. Call it once isolated.
+
+        The first command may come from an emulated host, whose processes end with it.
+        """
+        self._network, self._env = os.open("/proc/thread-self/ns/net", os.O_RDONLY), env
+
+    def ensure_running(self):
+        assert self._network is not None, "the fork server has not been settled"
         with self._starting:
             if self._process is not None:
                 return
@@ -69,7 +75,7 @@ class ForkServer:
             with theirs, enter(f"/proc/self/fd/{self._network}"):
                 self._process = subprocess.Popen(
                     [sys.executable, "-m", "tests.support.fork_server", str(theirs.fileno())],
-                    env=env,
+                    env=self._env,
                     cwd=Path(__file__).parents[2],
                     stdin=subprocess.DEVNULL,
                     stdout=self._log,

@@ -27,8 +27,12 @@ def _inherited():
     return kept | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
 
 
-# The server's imports must not see what the first test to need it happens to have set.
-_server, _AT_START = ForkServer(), _inherited()
+_server = ForkServer()
+
+
+def settle_fork_server():
+    """Not on import, which may come before the run is cut off from the network."""
+    _server.settle(_inherited())
 
 
 class Rank:
@@ -59,7 +63,7 @@ class Rank:
                     start_new_session=True,
                 )
             else:
-                _server.ensure_running(_AT_START)
+                _server.ensure_running()
                 self.process = _server.fork(words, inherited | own, folder, out, err)
 
     @property
