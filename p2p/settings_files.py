@@ -11,8 +11,8 @@ import pydantic
 import yaml
 from dotenv import dotenv_values
 
+from p2p.data.decoding import decode
 from p2p.errors import P2PError
-from p2p.prompts.decoding import decode
 
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 32

@@ -1,32 +1,11 @@
 """What one worker is to do. `p2p batch run` makes it from flags, and a run from its config."""
 
 import re
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
-Kind = Literal["jsonl", "csv", "parquet", "hf", "hf-disk"]
-Api = Literal["chat-completion", "completion"]
-
-
-@dataclass(frozen=True)
-class Data:
-    """All that decides which requests are sent, so none of it may change on a resume."""
-
-    path: str  # a file, a folder, or a dataset's name on the Hub
-    model: str
-    kind: Kind | None = None  # None: told from the path
-    loader_arguments: Mapping[str, Any] = field(default_factory=dict)
-    id_column: str | None = None  # None: the usual names
-    input_column: str | None = None
-    api: Api | None = None  # None: told from each row
-    udf_file: Path | None = None
-    udf_name: str | None = None
-    udf_arguments: Mapping[str, Any] = field(default_factory=dict)
-    request_values: Mapping[str, Any] = field(default_factory=dict)  # with any `extra_body`
-    num_samples: int | None = None
-    sample_seed: int = 0
+from p2p.data.spec import Data
 
 
 @dataclass(frozen=True)

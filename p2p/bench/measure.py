@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from p2p.bench.runs import Run, Workload, timed
+from p2p.data.prompts import requests_from_texts
 from p2p.engine import timing
 from p2p.errors import P2PError
-from p2p.prompts.prompts import requests_from_texts
 
 if TYPE_CHECKING:
     from p2p.engine.generator import Generator

@@ -7,32 +7,26 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from p2p import logs
-from p2p.cli import flags
+from p2p.cli import flags, inputs
+from p2p.data.prompts import Request
+from p2p.data.results.writer import ResultWriter, print_requests
 from p2p.errors import P2PError
 from p2p.pipeline import launch, rank
 from p2p.pipeline.drain import Drain
-from p2p.prompts.prompts import Request, read_requests, requests_from_texts
-from p2p.prompts.results import ResultWriter, print_requests
-from p2p.prompts.sampling import check_sampling
-from p2p.settings import DEFAULT_MODEL, Settings
+from p2p.settings import Settings
 
 if TYPE_CHECKING:
     from p2p.engine.generator import Generator
 
 log = logging.getLogger(__name__)
 
-EXAMPLE_PROMPT = "Why is the sky blue? Answer in two sentences."
-EXAMPLE_SAMPLING = {"temperature": 0.2, "max_tokens": 256}
 _ERRORS_SHOWN = 10
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("prompts and results", "With no prompt, an example runs.")
-    source = group.add_mutually_exclusive_group().add_argument
-    source("--prompts", metavar="TEXT", nargs="+", action="extend")
-    source("--prompt-file", metavar="FILE", help="JSON, JSON Lines or plain text; - is stdin")
+    inputs.add_prompt_flags(group)
     add = group.add_argument
-    add("--chat", action="store_const", const=True, help="apply the chat template to each prompt")
     add("--output-file", metavar="FILE", type=Path, help="JSON Lines (default: print them)")
     add("--resume", action="store_true", help="skip the prompts that the output file has answered")
     add("--dry-run", action="store_true", help="print the parsed requests and start nothing")
@@ -47,7 +41,7 @@ def run(args: argparse.Namespace) -> None:
     if launch.is_follower(settings) and not args.dry_run:
         _follow(args, settings)
         return
-    requests, sampling = _requests(args, settings)
+    requests, sampling = inputs.requests_from(args, settings)
     if args.dry_run:
         print_requests(requests, input_path=args.prompt_file)
         return
@@ -82,24 +76,6 @@ def _follow(args: argparse.Namespace, settings: Settings) -> None:
         names = ", ".join("--" + name.replace("_", "-") for name in given)
         log.warning("ignoring %s: rank 0 owns the requests and writes the results", names)
     launch.follow(settings)
-
-
-def _requests(args: argparse.Namespace, settings: Settings) -> tuple[list[Request], dict[str, Any]]:
-    """The requests, and the sampling values for whatever a row leaves out."""
-    sampling = check_sampling(settings.sampling, "the sampling flags")
-    if args.prompt_file is not None:
-        requests = read_requests(args.prompt_file, chat=settings.chat)
-    elif args.prompts is not None:
-        requests = requests_from_texts(args.prompts, chat=settings.chat)
-    else:
-        log.info("no --prompts or --prompt-file: running an example")
-        chat = settings.chat or settings.model == DEFAULT_MODEL
-        requests = requests_from_texts([EXAMPLE_PROMPT], chat=chat)
-        sampling = EXAMPLE_SAMPLING | sampling
-    for request in requests:
-        if request.sampling:
-            check_sampling(sampling | request.sampling, f"{request.where}, with the sampling flags")
-    return requests, sampling
 
 
 def _record(

@@ -16,10 +16,10 @@ from vllm.sampling_params import (
 )
 from vllm.v1.engine.llm_engine import LLMEngine
 
+from p2p.data.prompts import Request
+from p2p.data.results.writer import Completion
 from p2p.engine import core, failures
 from p2p.engine.executor import RingExecutor
-from p2p.prompts.prompts import Request
-from p2p.prompts.results import Completion
 from p2p.ring.recovery import Progress
 
 # Between two steps, so that the ring starts on the first prompts while the rest are tokenized.

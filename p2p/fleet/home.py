@@ -14,9 +14,9 @@ import filelock
 import msgspec
 
 from p2p import files
+from p2p.data.escaping import printable
 from p2p.errors import P2PError
 from p2p.link.options import LinkOptions
-from p2p.prompts.escaping import printable
 
 _LOGS_KEPT = 20
 _TAIL_BYTES = 16 * 1024

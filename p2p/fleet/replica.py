@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any
 import aiohttp
 import msgspec
 
+from p2p.data.escaping import printable
 from p2p.fleet.launchers import Job
 from p2p.fleet.routing import Prefixes
 from p2p.fleet.status import ReplicaState, ReplicaStatus
-from p2p.prompts.escaping import printable
 from p2p.ring.status import RingStatus
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ from typing import Literal
 import msgspec
 
 from p2p import files
-from p2p.prompts.escaping import printable
+from p2p.data.escaping import printable
 
 VERSION = 1
 

@@ -12,6 +12,7 @@ import vllm.model_executor.models.transformers  # noqa: F401  once, and not in e
 from vllm.compilation.caching import aot_compile_hash_factors
 from vllm.compilation.counter import compilation_counter
 
+from p2p.data.prompts import Request
 from p2p.engine import environment
 from p2p.engine.config import build_config, model_wide
 from p2p.engine.executor import RingExecutor
@@ -19,7 +20,6 @@ from p2p.engine.generator import Generator
 from p2p.engine.stage import Stage
 from p2p.engine.worker import StageWorker
 from p2p.link.channel import Received
-from p2p.prompts.prompts import Request
 from p2p.ring import messages, options
 from p2p.ring.pacing import Pacer
 from p2p.shards.locate import locate

@@ -5,10 +5,10 @@ import os
 import sys
 import threading
 
+from p2p.data.prompts import requests_from_texts
 from p2p.engine import environment
 from p2p.pipeline import rank
 from p2p.pipeline.devices import Share
-from p2p.prompts.prompts import requests_from_texts
 from p2p.settings import Settings
 
 WIDTH = 64

@@ -8,9 +8,9 @@ import random
 import sys
 from pathlib import Path
 
+from p2p.data.prompts import read_requests
 from p2p.pipeline import rank
 from p2p.pipeline.devices import Share
-from p2p.prompts.prompts import read_requests
 from p2p.ring.drafting import DraftLengths
 from p2p.settings import Settings
 

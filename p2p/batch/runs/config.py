@@ -10,9 +10,10 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, PrivateAttr, model_validator
 
-from p2p.batch.job import Api, Data, Kind, Limits, Server
+from p2p.batch.job import Limits, Server
 from p2p.cluster.replica import serve_flags
 from p2p.cluster.resources import Line, Resources
+from p2p.data.spec import Api, Data, Kind
 from p2p.errors import P2PError
 from p2p.link.options import MAX_WORLD_SIZE
 from p2p.settings_files import parse_model, read_config

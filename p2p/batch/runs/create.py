@@ -4,10 +4,10 @@ import shutil
 from pathlib import Path
 
 from p2p import files
-from p2p.batch.data.rows import Rows
 from p2p.batch.runs import fixed, jobs, leaks
 from p2p.batch.runs.config import Config
 from p2p.batch.runs.folder import Record, Run, load_config
+from p2p.data.rows import Rows
 from p2p.errors import P2PError
 from p2p.shards.files import disk_errors
 

@@ -10,11 +10,11 @@ from typing import Any, Literal
 
 import msgspec
 
-from p2p.batch.data.rows import Rows
 from p2p.batch.runs import fixed, tables
 from p2p.batch.runs.config import Config
 from p2p.batch.runs.folder import Run
 from p2p.batch.worker import results
+from p2p.data.rows import Rows
 from p2p.errors import P2PError
 from p2p.shards.files import disk_errors
 

@@ -4,10 +4,10 @@ import hashlib
 from pathlib import Path
 
 from p2p import files
-from p2p.batch.data.rows import Rows
 from p2p.batch.runs import model, server_flags
 from p2p.batch.runs.config import Config
 from p2p.batch.runs.folder import RECORD_FILE, Run
+from p2p.data.rows import Rows
 from p2p.errors import P2PError
 
 # A server's flags that make it another model, or give it another prompt.

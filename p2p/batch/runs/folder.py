@@ -11,9 +11,10 @@ from filelock import FileLock, Timeout
 
 from p2p import files
 from p2p.batch import progress
-from p2p.batch.job import Data, Job
+from p2p.batch.job import Job
 from p2p.batch.runs import config as configs
 from p2p.batch.runs.config import UDF_FILE, Config
+from p2p.data.spec import Data
 from p2p.errors import P2PError
 from p2p.logs import log
 

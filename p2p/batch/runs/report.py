@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import get_args
 
 from p2p.batch.runs.status import Counts, Part, State, Status
-from p2p.prompts.escaping import printable
+from p2p.data.escaping import printable
 
 _MAX_CAUSES = 10
 _MAX_RANGES = 8

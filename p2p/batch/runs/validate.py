@@ -3,9 +3,9 @@
 from dataclasses import replace
 from pathlib import Path
 
-from p2p.batch.data.checks import Findings, check
 from p2p.batch.runs import fixed, leaks, model, server_flags
 from p2p.batch.runs.folder import load_config
+from p2p.data.checks import Findings, check
 
 
 def validate(config_file: Path, num_samples: int | None = None, sample_seed: int = 0) -> Findings:

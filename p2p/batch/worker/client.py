@@ -16,8 +16,8 @@ import aiohttp
 import msgspec
 
 from p2p.batch.worker.server import Server
-from p2p.prompts.escaping import LOWEST_LOGPROB, printable
-from p2p.prompts.values import finite
+from p2p.data.escaping import LOWEST_LOGPROB, printable
+from p2p.data.values import finite
 
 MAX_RESPONSE_BYTES = 256 * 2**20
 _MAX_MESSAGE = 1000

@@ -6,9 +6,9 @@ from pathlib import Path
 import msgspec
 
 from p2p import files
-from p2p.batch.data.rows import Rows
 from p2p.batch.job import Job
 from p2p.batch.worker.layout import Layout
+from p2p.data.rows import Rows
 from p2p.errors import P2PError
 
 VERSION = 1  # of all that a worker keeps in the folder

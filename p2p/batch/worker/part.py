@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from p2p.batch.data.rows import Row, Rows
 from p2p.batch.job import Job
 from p2p.batch.worker import disk, manifest
 from p2p.batch.worker.claim import Claim
@@ -18,6 +17,7 @@ from p2p.batch.worker.jsonl_store import JsonlStore
 from p2p.batch.worker.layout import Layout
 from p2p.batch.worker.records import Result
 from p2p.batch.worker.report import Report
+from p2p.data.rows import Row, Rows
 
 if TYPE_CHECKING:
     from p2p.batch.worker.parquet_store import ParquetStore

@@ -11,14 +11,14 @@ from typing import Any
 
 import msgspec
 
-from p2p.batch.data.rows import Row
 from p2p.batch.job import Job
 from p2p.batch.worker import tokens
 from p2p.batch.worker.client import Client, Reply, Verdict
 from p2p.batch.worker.records import Result, failure
 from p2p.batch.worker.stop import Stop
+from p2p.data.escaping import printable
+from p2p.data.rows import Row
 from p2p.errors import P2PError
-from p2p.prompts.escaping import printable
 
 log = logging.getLogger(__name__)
 

@@ -19,8 +19,8 @@ from p2p.batch.job import Job
 from p2p.batch.worker import guard
 from p2p.batch.worker.disk import cannot_write
 from p2p.cluster import replica
+from p2p.data.escaping import printable
 from p2p.errors import P2PError
-from p2p.prompts.escaping import printable
 from p2p.settings_files import read_dotenv
 
 _KEY_VARIABLES = ("VLLM_API_KEY", "OPENAI_API_KEY")

@@ -3,7 +3,6 @@
 from contextlib import closing, nullcontext, suppress
 from dataclasses import dataclass
 
-from p2p.batch.data.rows import Rows
 from p2p.batch.job import Job
 from p2p.batch.progress import Progress, State
 from p2p.batch.worker import attempt, manifest, tracking
@@ -13,8 +12,9 @@ from p2p.batch.worker.part import Part
 from p2p.batch.worker.report import Report, note_refusal
 from p2p.batch.worker.server import Server
 from p2p.batch.worker.stop import Stop, Stopped
+from p2p.data.escaping import printable
+from p2p.data.rows import Rows
 from p2p.errors import P2PError
-from p2p.prompts.escaping import printable
 
 
 @dataclass(frozen=True)

@@ -14,13 +14,14 @@ from typing import Any, get_args
 
 import msgspec
 
-from p2p.batch.job import Api, Data, Job, Kind, Limits, Server, Tracking
+from p2p.batch.job import Job, Limits, Server, Tracking
 from p2p.batch.progress import Progress
 from p2p.batch.worker import allocation
 from p2p.batch.worker.layout import Layout
 from p2p.batch.worker.stop import Stop
+from p2p.data.escaping import printable
+from p2p.data.spec import Api, Data, Kind
 from p2p.errors import P2PError
-from p2p.prompts.escaping import printable
 
 log = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ from p2p.batch.runs import report
 from p2p.batch.runs.folder import Run
 from p2p.batch.runs.status import look
 from p2p.cli.batch import _flags
-from p2p.prompts.escaping import json_line
+from p2p.data.escaping import json_line
 
 _WATCH_S = 10
 _CLEAR = "\x1b[H\x1b[2J"

@@ -4,8 +4,8 @@ import argparse
 
 from p2p.batch.runs.validate import validate
 from p2p.cli.batch import _flags
+from p2p.data.escaping import json_line, printable
 from p2p.errors import P2PError
-from p2p.prompts.escaping import json_line, printable
 
 _SAMPLE_CHARACTERS = 2000
 

@@ -1,1 +1,0 @@
-"""From a file or a dataset to requests, as a stream."""

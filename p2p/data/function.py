@@ -1,0 +1,88 @@
+"""The user's function, which turns a stored row into the row to send."""
+
+import difflib
+import inspect
+import sys
+import traceback
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from p2p.data.escaping import printable
+from p2p.data.source import unreadable
+from p2p.data.spec import Data
+from p2p.data.values import BadValue, show, show_all
+from p2p.errors import P2PError
+
+_MODULE = "p2p_user_function"
+
+
+class UserFunction:
+    def __init__(self, file: Path, name: str, arguments: Mapping[str, Any]) -> None:
+        self._file, self.name, self._arguments = file, name, arguments
+        try:
+            # The bytes that are run are the bytes that are fingerprinted, with no .pyc between.
+            self.code = file.read_bytes()
+        except OSError as error:
+            raise unreadable(f"the user function's file {file}", error) from None
+        self._function = self._find(self._run_file())
+        try:
+            inspect.signature(self._function).bind({}, **arguments)
+        except TypeError as error:
+            raise P2PError(
+                f"{name}{inspect.signature(self._function)} in {file} cannot take a row and the "
+                f"arguments given ({show_all(arguments) or 'none'}): {error}."
+            ) from None
+
+    def __call__(self, row: dict[str, Any]) -> dict[str, Any]:
+        try:
+            result = self._function(row, **self._arguments)
+        except (Exception, SystemExit) as error:
+            raise BadValue(f"{self.name} raised {self._describe(error)}.") from None
+        if not isinstance(result, dict):
+            raise BadValue(f"{self.name} must return the row as a dict, not {show(result)}.")
+        return result
+
+    def _run_file(self) -> ModuleType:
+        module = sys.modules[_MODULE] = ModuleType(_MODULE)
+        module.__file__ = str(self._file)
+        try:
+            exec(compile(self.code, self._file, "exec", dont_inherit=True), vars(module))
+        except (Exception, SystemExit) as error:
+            raise P2PError(f"cannot load {self._file}: {self._describe(error)}.") from None
+        return module
+
+    def _find(self, module: ModuleType) -> Callable[..., Any]:
+        function = getattr(module, self.name, None)
+        if inspect.iscoroutinefunction(function):
+            raise P2PError(f"{self.name} in {self._file} is async. Make it a plain function.")
+        if callable(function):
+            return function
+        own = [
+            name
+            for name, value in vars(module).items()
+            if inspect.isfunction(value) and value.__module__ == _MODULE
+        ]
+        raise P2PError(f"{self._file} has no function {show(self.name)}. {suggest(self.name, own)}")
+
+    def _describe(self, error: BaseException) -> str:
+        frames = traceback.walk_tb(error.__traceback__)
+        lines = [line for frame, line in frames if frame.f_code.co_filename == str(self._file)]
+        where = f" ({self._file.name} line {lines[-1]})" if lines else ""
+        return printable(f"{type(error).__name__}: {' '.join(str(error).split())[:200]}{where}")
+
+
+def load_function(data: Data) -> UserFunction | None:
+    if data.udf_name is None:
+        return None
+    if data.udf_file is None:
+        raise P2PError(f"the user function {show(data.udf_name)} needs the file that defines it.")
+    return UserFunction(data.udf_file, data.udf_name, data.udf_arguments)
+
+
+def suggest(name: str, known: list[str]) -> str:
+    folded = {each.casefold(): each for each in known}
+    if close := difflib.get_close_matches(name.casefold(), folded, 1):
+        return f"Did you mean {show(folded[close[0]])}?"
+    return f"It has {show_all(known) or 'none'}."

@@ -1,0 +1,1 @@
+"""Results: what they were made from, and the files that keep them."""

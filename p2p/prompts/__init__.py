@@ -1,1 +1,0 @@
-"""The prompt files and results of `p2p generate`."""

@@ -1,0 +1,62 @@
+import pytest
+
+from p2p.data.rows import Rows
+from p2p.data.spec import Data
+from p2p.errors import P2PError
+
+TEXTS = [{"id": n, "text": text} for n, text in enumerate("abcde")]
+
+
+def test_a_function_takes_its_arguments_and_fails_row_by_row(write, read, function):
+    settings = function(
+        "def f(row, before):\n"
+        "    if row['id'] == 0: raise KeyError('\\x1b[2J')\n"
+        "    if row['id'] == 1: return None\n"
+        "    if row['id'] == 2: raise SystemExit(1)\n"
+        "    if row['id'] == 3: return {'prompt': 'a', 'extra_body': {'a': object()}}\n"
+        "    return {'prompt': before + row['text']}\n"
+    )
+    rows = read(write(TEXTS), udf_arguments={"before": "> "}, **settings)
+    assert [row.id for row in rows] == [0, 1, 2, 3, 4]
+    assert rows[0].problem == r"f raised KeyError: '\x1b[2J' (udf.py line 2)."
+    assert "must return the row" in rows[1].problem
+    assert "SystemExit" in rows[2].problem
+    assert "cannot be written as JSON" in rows[3].problem
+    assert rows[4].body == {"model": "m", "prompt": "> e"}
+
+
+def test_ids_that_a_function_makes_are_checked_for_repeats(write, read, function):
+    settings = function("def f(row): return {'id': f'x{row[\"id\"] % 4}', 'prompt': 'a'}")
+    assert [row.id for row in read(write(TEXTS), **settings)] == ["x0", "x1", "x2", "x3", None]
+
+
+def test_only_the_rows_to_send_reach_the_function(write, function, tmp_path):
+    settings = function("def f(row, seen): seen.append(row['id']); return {'prompt': 'a'}")
+    seen = []
+    path = write([{"id": n} for n in range(100)])
+    rows = Rows(Data(str(path), "m", udf_arguments={"seen": seen}, **settings))
+    assert max(seen) < 10
+    seen.clear()
+    sent = [row.index for row in rows.requests(1, 2, skip=lambda index: index < 90)]
+    assert seen == sent
+    assert min(sent) >= 90
+    assert next(rows.originals()) == (0, {"id": 0})
+    assert not (tmp_path / "__pycache__").exists()
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("def F(row): return row", 'no function "f". Did you mean "F"'),
+        ("def f(row) return row", "cannot load .*SyntaxError.*line 1"),
+        ("\nimport not_installed_here", r"ModuleNotFoundError.*\(udf.py line 2\)"),
+        ("def f(row, language): return row", "missing a required argument: 'language'"),
+        ("async def f(row): return row", "is async"),
+        ("def f(row): return row['txt']", r"line 1: f raised KeyError.*every row.*\"text\""),
+        ("def f(row): return row", 'after f, has no "prompt"'),
+        ("import uuid\ndef f(row): return {'id': uuid.uuid4().hex}", "could not resume"),
+    ],
+)
+def test_a_function_that_cannot_work_is_refused_at_once(source, message, write, function):
+    with pytest.raises(P2PError, match=message):
+        Rows(Data(str(write(TEXTS)), "m", **function(source)))
