@@ -2,6 +2,7 @@
 
 import difflib
 import io
+import json
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -11,7 +12,6 @@ import pydantic
 import yaml
 from dotenv import dotenv_values
 
-from p2p.data.decoding import decode
 from p2p.errors import P2PError
 
 MAX_BYTES = 256 * 1024
@@ -133,4 +133,7 @@ def _read(path: str) -> str:
         raise P2PError(f"cannot read {path}: {error.strerror}.") from None
     if len(data) > MAX_BYTES:
         raise P2PError(f"{path} is longer than a file of settings may be ({MAX_BYTES >> 10} KiB).")
-    return decode(bytearray(data), path)
+    try:
+        return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
+    except UnicodeError:
+        raise P2PError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
