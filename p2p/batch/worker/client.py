@@ -37,8 +37,9 @@ class Verdict(Enum):
 @dataclass(slots=True)
 class Reply:
     verdict: Verdict
-    body: Any = None
-    status: int = 0
+    body: Any = None  # the server's own: JSON as it is, or else text
+    status: int = 0  # 0 if no whole answer came
+    request_id: str = ""
     code: str = ""
     message: str = ""
     retry_after_s: float = 0
@@ -129,13 +130,32 @@ class Client:
             self._open.pop(timeout, None)
         if content is None:
             return _failed("bad_response", f"over {MAX_RESPONSE_BYTES // 2**20} MiB long")
-        body = _parsed(content)
-        if response.status != 200:
-            message = self._clean(_message(body) or content[:_MAX_MESSAGE].decode(errors="replace"))
-            return _not_ok(response, message or response.reason or "no reason given")
-        if problem := _flaw(body):
-            return _failed("bad_response", self._clean(_message(body) or problem))
-        return Reply(Verdict.ANSWERED, body)
+        return self._reply(response, content)
+
+    def _reply(self, response: aiohttp.ClientResponse, content: bytes) -> Reply:
+        body, status = _parsed(content), response.status
+        request_id = self._clean(response.headers.get("X-Request-Id", ""))
+        if status == 200 and not _flaw(body):
+            return Reply(Verdict.ANSWERED, body, status, request_id)
+        text = self._server.redacted(content.decode(errors="replace"))
+        try:
+            body = text if body is None else self._redacted(body)
+        except RecursionError:
+            body = text
+        if status == 200:
+            message = self._clean(_message(body) or _flaw(body) or "")
+            return Reply(Verdict.FAILED, body, status, request_id, "bad_response", message)
+        message = self._clean(_message(body) or text[:_MAX_MESSAGE] or response.reason or "")
+        wait_s = _seconds(response.headers.get("Retry-After", ""))
+        code, message = f"http_{status}", message or "no reason given"
+        return Reply(_verdict(status, wait_s), body, status, request_id, code, message, wait_s or 0)
+
+    def _redacted(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {self._redacted(key): self._redacted(each) for key, each in value.items()}
+        if isinstance(value, list):
+            return [self._redacted(each) for each in value]
+        return self._server.redacted(value) if isinstance(value, str) else value
 
     def _unreached(self, error: Exception) -> str:
         if isinstance(getattr(error, "os_error", None), ConnectionRefusedError):
@@ -199,17 +219,14 @@ def _failed(code: str, message: str) -> Reply:
     return Reply(Verdict.FAILED, code=code, message=message)
 
 
-def _not_ok(response: aiohttp.ClientResponse, message: str) -> Reply:
-    status, wait_s = response.status, _seconds(response.headers.get("Retry-After", ""))
+def _verdict(status: int, wait_s: float | None) -> Verdict:
     if status == 429 or (status == 503 and wait_s is not None):
-        verdict = Verdict.BUSY
-    elif status in (401, 404, 405, 407) or 300 <= status < 400:
-        verdict = Verdict.BARRED
-    elif 400 <= status < 500 and status not in (403, 408, 409):
-        verdict = Verdict.REFUSED
-    else:
-        verdict = Verdict.FAILED
-    return Reply(verdict, None, status, f"http_{status}", message, wait_s or 0)
+        return Verdict.BUSY
+    if status in (401, 404, 405, 407) or 300 <= status < 400:
+        return Verdict.BARRED
+    if 400 <= status < 500 and status not in (403, 408, 409):
+        return Verdict.REFUSED
+    return Verdict.FAILED
 
 
 def _seconds(retry_after: str) -> float | None:
