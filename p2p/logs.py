@@ -28,6 +28,7 @@ class _AboveProgressBars(logging.Handler):
 def configure(level: str | None = None, rank: int | None = None) -> None:
     """`rank` goes in front of each line, since several may share a terminal or a job's log."""
     log.handlers = [_AboveProgressBars("" if rank is None else f"[rank {rank}] ")]
+    log.propagate = False  # A library may give the root logger a handler of its own.
     log.setLevel((level or "info").upper())
 
 

@@ -1,6 +1,7 @@
 """Downloads the test models, then takes the whole run off the network."""
 
 import functools
+import logging
 import sys
 from pathlib import Path
 
@@ -44,6 +45,16 @@ def _fork_server():
     from tests.support.ranks import settle_fork_server
 
     settle_fork_server()
+
+
+@pytest.fixture
+def caplog(caplog, monkeypatch):
+    """A command keeps its lines from the root logger, where pytest listens."""
+    logger = logging.getLogger("p2p")
+    monkeypatch.setattr(logger, "propagate", False)
+    logger.addHandler(caplog.handler)
+    yield caplog
+    logger.removeHandler(caplog.handler)
 
 
 @pytest.fixture(scope="session")
