@@ -1,6 +1,6 @@
 """Rank 0's vLLM engine: requests in, completions out."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -66,30 +66,33 @@ class Generator:
 
     def generate(
         self,
-        requests: Sequence[Request],
+        requests: Iterable[Request],
         sampling: Mapping[str, Any],
         is_draining: Callable[[], bool] = lambda: False,
     ) -> Iterator[Answer]:
         """Answer every request, in the order they finish. `sampling` fills in what a row omits.
 
+        Requests are taken as there is room for them, and an answer's position counts those taken.
         While `is_draining`, only those that have begun are answered.
         """
         engine = self.engine
         # Enough to refill the running batch at once, without tokenizing a whole file up front.
         window = 2 * engine.vllm_config.scheduler_config.max_num_seqs
         burst = window if self.ring is None else _ADMITTED_AT_ONCE
-        admitted = 0
+        waiting, has_more = enumerate(requests), True
         with failures.explained(0, "generating"):
-            while admitted < len(requests) or engine.has_unfinished_requests():
+            while has_more or engine.has_unfinished_requests():
                 if is_draining():
-                    admitted = len(requests)
+                    has_more = False
                     self._drop_unstarted()
-                until = min(len(requests), admitted + burst)
-                while admitted < until and engine.get_num_unfinished_requests() < window:
-                    if error := self._admit(admitted, requests[admitted], sampling):
-                        yield Answer(admitted, error=error)
-                    admitted += 1
-                for output in engine.step():
+                for _ in range(burst):
+                    if not has_more or engine.get_num_unfinished_requests() >= window:
+                        break
+                    if (taken := next(waiting, None)) is None:
+                        has_more = False
+                    elif error := self._admit(*taken, sampling):
+                        yield Answer(taken[0], error=error)
+                for output in engine.step() if engine.has_unfinished_requests() else ():
                     if output.finished:
                         yield _answer(output)
 
@@ -133,8 +136,10 @@ class Generator:
 
 def _answer(output: Any) -> Answer:
     position = int(output.request_id)
-    if any(completion.finish_reason in ("error", "abort") for completion in output.outputs):
-        return Answer(position, error="vLLM could not finish this request; its log says why.")
+    for completion in output.outputs:
+        if completion.finish_reason in ("error", "abort"):
+            unknown = "vLLM could not finish this request; its log says why."
+            return Answer(position, error=completion.stop_reason or unknown)
     completions = [
         Completion(
             index=completion.index,
