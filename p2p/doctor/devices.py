@@ -13,9 +13,7 @@ import psutil
 import pynvml
 
 from p2p.doctor.findings import Finding, failed, ok, skipped, warning
-from p2p.engine import cpu
-from p2p.engine.nvml import count_nvidia_gpus
-from p2p.errors import P2PError
+from p2p.engine import cpu, nvml, toolchain
 from p2p.pipeline import devices
 from p2p.settings import Settings
 from p2p.shards.files import size_text
@@ -44,17 +42,23 @@ def check_devices(
     """Fills `placed`, unless the devices' memory cannot be read."""
     if cpu.is_needed():
         yield from _check_cpu(ranks, placed)
-    elif not count_nvidia_gpus():
+    elif not (devices.visible_gpus() and nvml.list_gpus()):
         yield skipped("devices", "vLLM is built for a device that NVML does not describe")
     else:
         try:
-            pynvml.nvmlInit()
-            try:
+            with nvml.session():
                 yield from _check_gpus(settings, ranks, placed)
-            finally:
-                pynvml.nvmlShutdown()
         except pynvml.NVMLError as error:
             yield failed("devices", f"NVML failed: {error}", "See what `nvidia-smi` says.")
+
+
+def check_compilers() -> Iterator[Finding]:
+    if found := toolchain.prepare():
+        for text in found.warnings:
+            cause, _, fix = text.partition(". ")
+            yield warning("compilers", cause, fix)
+        if not found.warnings:
+            yield ok("compilers", f"Triton builds its launcher; {found.description}")
 
 
 def _check_cpu(ranks: list[int], placed: list[Placement]) -> Iterator[Finding]:
@@ -63,7 +67,7 @@ def _check_cpu(ranks: list[int], placed: list[Placement]) -> Iterator[Finding]:
     cores = f"{len(os.sched_getaffinity(0))} {platform.machine()} CPU cores"
     device = Device(cores, total, min(memory.available, total), is_gpu=False)
     placed.append(([device], ranks))
-    if count_nvidia_gpus():
+    if nvml.count_nvidia_gpus():
         fix = "To use a GPU, unset CUDA_VISIBLE_DEVICES and VLLM_TARGET_DEVICE."
         yield warning("devices", f"{_describe(device)}; the GPUs are hidden", fix)
     elif _has_nvidia_card():
@@ -98,16 +102,7 @@ def _check_gpus(settings: Settings, ranks: list[int], placed: list[Placement]) -
 
 
 def _read_gpu(name: str) -> Device:
-    try:
-        if name.isdecimal():
-            handle = pynvml.nvmlDeviceGetHandleByIndex(int(name))
-        else:
-            handle = pynvml.nvmlDeviceGetHandleByUUID(name)
-    except pynvml.NVMLError:
-        raise P2PError(
-            f"there is no GPU {name}. Set CUDA_VISIBLE_DEVICES to numbers or whole UUIDs from "
-            "`nvidia-smi -L`."
-        ) from None
+    handle = pynvml.nvmlDeviceGetHandleByUUID(nvml.visible()[name][0])
     label = f"GPU {name}, {pynvml.nvmlDeviceGetName(handle)}"
     try:
         memory = pynvml.nvmlDeviceGetMemoryInfo(handle)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from p2p.doctor import network
-from p2p.doctor.devices import Placement, check_devices
+from p2p.doctor.devices import Placement, check_compilers, check_devices
 from p2p.doctor.disk import check_disk
 from p2p.doctor.findings import Finding, from_error, ok, skipped
 from p2p.doctor.memory import check_memory
@@ -21,6 +21,7 @@ def check_machine(settings: Settings) -> Iterator[Finding]:
     weighed: dict[int, Weights] = {}
     yield from check_versions()
     yield from _guarded("devices", check_devices(settings, ranks, placed))
+    yield from _guarded("compilers", check_compilers())
     yield from _guarded("token", check_token())
     yield from _guarded("model", _check_model(settings, ranks, weighed))
     for devices, sharing in placed:

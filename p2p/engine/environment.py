@@ -4,14 +4,15 @@ import contextlib
 import gc
 import logging
 import os
+import tempfile
 import warnings
 from functools import partial
 from pathlib import Path
 
-from p2p.engine import cpu
+from p2p import telemetry
+from p2p.engine import cpu, nvml
 
 _DEFAULTS = {
-    "VLLM_NO_USAGE_STATS": "1",
     "VLLM_RAISE_ON_LOGIT_NANS": "1",
     "VLLM_LOGGING_STREAM": "ext://sys.stderr",
     # A stage's torch.distributed world never leaves its machine.
@@ -20,6 +21,8 @@ _DEFAULTS = {
     # This process has threads by the time that vLLM starts any worker.
     "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
 }
+
+_MAX_SOCKET_FOLDER_BYTES = 70  # a Unix socket's path has 107, and vLLM's names take 37
 
 # Warnings that every run would print and no user can act on: the logger, and the text.
 _NOISE = {
@@ -35,8 +38,10 @@ _NOISE = {
 
 
 def prepare(rank: int, split: tuple[int, ...], log_level: str | None) -> None:
+    telemetry.turn_off()
     for name, value in _DEFAULTS.items():
         os.environ.setdefault(name, value)
+    os.environ.setdefault("VLLM_RPC_BASE_PATH", _socket_folder())
     if log_level is None:
         os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
     else:
@@ -45,6 +50,7 @@ def prepare(rank: int, split: tuple[int, ...], log_level: str | None) -> None:
         os.environ["VLLM_PP_LAYER_PARTITION"] = ",".join(map(str, split))
         os.environ["VLLM_CACHE_ROOT"] = str(_stage_cache(rank, len(split)))
     cpu.prepare_environment()
+    nvml.pin_by_uuid()
     prepare_worker()
 
 
@@ -66,10 +72,22 @@ def _lacks(text: str, record: logging.LogRecord) -> bool:
     return text not in str(record.msg)
 
 
+def _socket_folder() -> str:
+    """Some clusters set a TMPDIR that is too long for a socket."""
+    for folder in (tempfile.gettempdir(), "/tmp"):
+        if len(os.fsencode(folder)) <= _MAX_SOCKET_FOLDER_BYTES and os.access(folder, os.W_OK):
+            return folder
+    return "/dev/shm"
+
+
+def cache_root() -> Path:
+    caches = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
+    return Path(os.environ.get("VLLM_CACHE_ROOT") or caches / "vllm").expanduser()
+
+
 def _stage_cache(rank: int, stages: int) -> Path:
     """A cache of the stage's own, so that it can never load another stage's compiled graphs."""
-    caches = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
-    root = Path(os.environ.get("VLLM_CACHE_ROOT") or caches / "vllm").expanduser()
+    root = cache_root()
     own = root / "p2p" / f"stage_{rank}_of_{stages}"
     # What vLLM learnt about an architecture is the same for all, and takes seconds to learn.
     with contextlib.suppress(OSError):

@@ -59,6 +59,11 @@ def explain(rank: int, doing: str, error: Exception) -> P2PError:
             f"rank {rank} has no layer with experts, and vLLM needs one on every stage of this "
             "model. Cut it so that this stage has more layers (--layers)."
         )
+    if re.search(r"Failed to get checksums\.txt|Could not find nvcc", detail):
+        return P2PError(
+            f"rank {rank} needs kernels of FlashInfer's that it can neither download nor build. "
+            "Run `vllm download-kernels` in its environment, from a machine with the internet."
+        )
     if "trust_remote_code=True" in detail:
         return P2PError(
             f"this model runs code of its own. If you trust it, start rank {rank} and every "

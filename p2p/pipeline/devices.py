@@ -4,8 +4,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from p2p.engine import cpu
-from p2p.engine.nvml import count_nvidia_gpus
+from p2p.engine import cpu, nvml
 from p2p.errors import P2PError
 
 
@@ -26,12 +25,27 @@ class Share:
 
 
 def visible_gpus() -> list[str]:
-    """As CUDA_VISIBLE_DEVICES names them: by index or by UUID."""
+    """As CUDA_VISIBLE_DEVICES names them: by UUID, or by their number in `nvidia-smi`."""
     if cpu.is_needed():
         return []
-    if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-        return [name.strip() for name in listed.split(",") if name.strip()]
-    return [str(index) for index in range(count_nvidia_gpus())]
+    listed, gpus = nvml.listed(), nvml.list_gpus()
+    if not (listed and gpus):  # hidden, or a device that NVML does not describe
+        return listed
+    if not (names := list(nvml.visible())):
+        raise P2PError(
+            f"there is no GPU {listed[0][:80]}. Set CUDA_VISIBLE_DEVICES to numbers or UUIDs from "
+            "`nvidia-smi -L`."
+        )
+    if (
+        os.environ.get("CUDA_DEVICE_ORDER") == "FASTEST_FIRST"
+        and len({gpu.model for gpu in gpus}) > 1
+        and any(map(str.isdecimal, names))
+    ):
+        raise P2PError(
+            "CUDA_DEVICE_ORDER is FASTEST_FIRST, but vLLM numbers unlike GPUs as `nvidia-smi -L` "
+            "does. Unset it, or put UUIDs in CUDA_VISIBLE_DEVICES."
+        )
+    return names
 
 
 def pick(gpus: Sequence[str], local_rank: int | None, wanted: int = 1) -> Share:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 
 from p2p import logs
+from p2p.engine import toolchain
 from p2p.pipeline import devices, local, process, rank
 from p2p.settings import Settings
 
@@ -24,7 +25,7 @@ def is_follower(settings: Settings) -> bool:
 
 
 def follow(settings: Settings) -> None:
-    process.stop_with_uv()
+    _prepare_machine()
     rank.follow(settings, _take_gpu(settings))
     log.info("done")
 
@@ -32,13 +33,20 @@ def follow(settings: Settings) -> None:
 def lead(
     build: Callable[[rank.Leader], rank.E], settings: Settings
 ) -> AbstractContextManager[rank.E]:
-    process.stop_with_uv()
+    _prepare_machine()
     if settings.stages is None:
         return rank.lead_with(build, settings, _take_gpu(settings))
     if settings.stages == 1:
         alone = settings.model_copy(update={"rank": 0, "world_size": 1})
         return rank.lead_with(build, alone, devices.Share())
     return local.lead_locally(build, settings, settings.stages)
+
+
+def _prepare_machine() -> None:
+    process.stop_with_uv()
+    if devices.visible_gpus() and (found := toolchain.prepare()):
+        for warning in found.warnings:
+            log.warning("%s", warning)
 
 
 def _take_gpu(settings: Settings) -> devices.Share:

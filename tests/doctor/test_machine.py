@@ -1,12 +1,11 @@
 """The checks of one machine. NVML is played by a stand-in, since the tests have no GPU."""
 
+import os
 import re
 import shutil
 import socket
 from dataclasses import replace
-from types import SimpleNamespace
 
-import pynvml
 import pytest
 from huggingface_hub import constants
 
@@ -20,6 +19,7 @@ from p2p.shards.locate import locate
 from tests.link.stages import seed_id
 from tests.shards.conftest import cache, hub, shard  # noqa: F401
 from tests.shards.weights import save_model
+from tests.support.gpus import driver, gpus, uuid  # noqa: F401
 from tests.support.relay import running_relay
 
 LAYER_BYTES, TABLE_BYTES, NORM_BYTES = 3 * 256, 256, 32
@@ -41,27 +41,10 @@ def model(tmp_path):
 
 
 @pytest.fixture
-def nvml(monkeypatch):
-    cards = [SimpleNamespace(total=24 * GIB, free=free) for free in (23 * GIB, 100)]
-
-    def by_index(index):
-        if index >= len(cards):
-            raise pynvml.NVMLError(pynvml.NVML_ERROR_INVALID_ARGUMENT)
-        return cards[index]
-
-    for name, answer in {
-        "Init": lambda: None,
-        "Shutdown": lambda: None,
-        "SystemGetCudaDriverVersion": lambda: 13000,
-        "DeviceGetHandleByIndex": by_index,
-        "DeviceGetHandleByUUID": lambda uuid: by_index(int(uuid[-1])),
-        "DeviceGetName": lambda _: "Card",
-        "DeviceGetMemoryInfo": lambda card: card,
-    }.items():
-        monkeypatch.setattr(pynvml, f"nvml{name}", answer)
-    for module in ("p2p.doctor.devices", "p2p.engine.cpu", "p2p.pipeline.devices"):
-        monkeypatch.setattr(f"{module}.count_nvidia_gpus", lambda: len(cards))
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+def cards(gpus, monkeypatch):  # noqa: F811
+    """GPUs whose compilers go untried, since that takes seconds."""
+    monkeypatch.setattr(devices.toolchain, "prepare", lambda: None)
+    return gpus
 
 
 def test_a_whole_model_and_its_shard_weigh_the_same(model, shard, tmp_path):  # noqa: F811
@@ -140,21 +123,37 @@ def test_a_jobs_memory_limit_counts_and_not_the_machines(model, monkeypatch, tmp
     assert re.match("FAILED .* in 1.0 KiB do not fit", check(model=model, stages=2)["memory"])
 
 
-def test_the_gpu_that_the_stage_would_take_is_the_one_checked(model, nvml, monkeypatch):
+def test_the_gpu_that_the_stage_would_take_is_the_one_checked(model, cards):
+    cards("ls")
     assert check(model=model)["memory"].startswith("ok")
     assert check(model=model, local_rank=1)["memory"].startswith("FAILED")
     assert re.match("ok.*FAILED", check(model=model, stages=2)["memory"])
     wide = check(model=model, engine_args={"tensor_parallel_size": 2})
     assert wide["devices"].count("Card") == 2 and "in 200 B" in wide["memory"]
     assert "needs 4 GPUs" in check(engine_args={"tensor_parallel_size": 4})["devices"]
-    for visible, said in (("GPU-1,GPU-0", "100 B free"), ("7", "no GPU 7"), ("", "are hidden")):
-        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    for visible, said in (
+        (f"{uuid(1)[:8]},{uuid(0)}", "100 B free"),
+        (uuid(2, 2), "9.0 GiB free of 10.0 GiB"),
+        ("2", "9.0 GiB free of 10.0 GiB"),
+        ("7", "no GPU 7"),
+        ("", "are hidden"),
+    ):
+        cards("lsm", CUDA_VISIBLE_DEVICES=visible)
         assert said in check()["devices"]
 
 
-def test_a_driver_older_than_torchs_cuda_fails(nvml, monkeypatch):
-    monkeypatch.setattr(pynvml, "nvmlSystemGetCudaDriverVersion", lambda: 11080)
+def test_a_driver_older_than_torchs_cuda_fails(cards):
+    cards("l", FAKE_CUDA=11080)
     assert re.match("FAILED .* supports CUDA 11, and torch is built for", check()["devices"])
+
+
+def test_a_missing_c_compiler_fails_and_a_missing_cpp_compiler_only_warns(gpus, tmp_path):  # noqa: F811
+    gpus("l", PATH=tmp_path, TRITON_CACHE_DIR=tmp_path)
+    assert re.match("FAILED .* no C compiler.*\n.* Install gcc", check()["compilers"])
+    gpus("b", PATH=os.defpath, CXX="absent++")
+    found = check()["compilers"]
+    assert re.match(r"warning .* there is no absent\+\+ on the PATH\n", found)
+    assert re.search("warning .* downloads kernels .*\n.* `vllm download-kernels`", found)
 
 
 @pytest.mark.parametrize(

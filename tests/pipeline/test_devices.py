@@ -1,38 +1,90 @@
+import json
 import os
+import subprocess
+import sys
 
 import pytest
 
+from p2p.engine import nvml
 from p2p.errors import P2PError
 from p2p.pipeline import devices
 from p2p.pipeline.devices import Share, pick, share_out
+from tests.support.gpus import driver, gpus, uuid  # noqa: F401
 
 UUIDS = ["GPU-5c1f0c5e-aaaa", "GPU-09b7d3e2-bbbb", "MIG-77e0a1c4-cccc"]
 
 
-@pytest.fixture
-def with_gpus(monkeypatch):
-    monkeypatch.setattr(devices.cpu, "is_needed", lambda: False)
-    monkeypatch.setattr(devices, "count_nvidia_gpus", lambda: 4)
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-
-
 @pytest.mark.parametrize(
-    ("listed", "local_rank", "taken"),
+    ("kinds", "listed", "local_rank", "taken"),
     [
-        (",".join(UUIDS), 1, UUIDS[1]),
-        ("3, 1", 1, "1"),
-        (None, 2, "2"),
-        ("5", 3, "5"),  # one device for each task
-        ("2,3", None, "2,3"),
+        ("sll", None, 2, [uuid(2)]),
+        ("sl", None, None, [uuid(0), uuid(1)]),
+        ("slll", "3, 1", 1, [uuid(1)]),
+        ("slll", "3,2", None, [uuid(3), uuid(2)]),
+        ("sl", "1", 3, [uuid(1)]),  # one device for each task
+        ("sl", f"{uuid(1)},{uuid(0)}", 1, [uuid(0)]),
+        ("sl", uuid(1)[:8], None, [uuid(1)]),
+        ("sl", "1,2,0", None, [uuid(1)]),
+        ("xxl", "0", None, [uuid(2)]),  # a job that SLURM confines to one GPU
+        ("lm", f"{uuid(1, 0)},{uuid(1, 2)}", 1, [uuid(1, 2)]),
+        ("m", None, None, [uuid(0, 0)]),
     ],
 )
-def test_local_rank_picks_among_the_gpus_given(with_gpus, monkeypatch, listed, local_rank, taken):
-    if listed is None:
-        monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
-    else:
-        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", listed)
+def test_vllm_is_given_the_chosen_gpus_by_uuid(gpus, kinds, listed, local_rank, taken):  # noqa: F811
+    gpus(kinds, **({} if listed is None else {"CUDA_VISIBLE_DEVICES": listed}))
     pick(devices.visible_gpus(), local_rank).take()
-    assert os.environ["CUDA_VISIBLE_DEVICES"] == taken
+    nvml.pin_by_uuid()
+    assert os.environ["CUDA_VISIBLE_DEVICES"] == ",".join(taken)
+
+
+def test_a_list_too_long_for_a_file_name_keeps_its_numbers_in_bus_order(gpus):  # noqa: F811
+    gpus("slllll", CUDA_VISIBLE_DEVICES="0,1,2,3,4,5", VLLM_SKIP_P2P_CHECK=0)
+    nvml.pin_by_uuid()
+    assert os.environ["CUDA_VISIBLE_DEVICES"] == "0,1,2,3,4,5"
+    assert os.environ["CUDA_DEVICE_ORDER"] == "PCI_BUS_ID"
+
+
+@pytest.mark.parametrize("listed", ["2", "GPU-", "GPU-ff", "first"])
+def test_a_name_that_is_no_gpu_is_refused(gpus, listed):  # noqa: F811
+    gpus("sl", CUDA_VISIBLE_DEVICES=listed)
+    with pytest.raises(P2PError, match=f"there is no GPU {listed}. Set CUDA_VISIBLE_DEVICES"):
+        devices.visible_gpus()
+
+
+def test_another_order_is_refused_only_where_it_names_other_gpus(gpus):  # noqa: F811
+    for kinds, listed in (("ll", "1"), ("sl", uuid(1))):
+        gpus(kinds, CUDA_VISIBLE_DEVICES=listed, CUDA_DEVICE_ORDER="FASTEST_FIRST")
+        assert devices.visible_gpus() == [listed]
+    gpus("sl", CUDA_VISIBLE_DEVICES="1", CUDA_DEVICE_ORDER="FASTEST_FIRST")
+    with pytest.raises(P2PError, match="CUDA_DEVICE_ORDER is FASTEST_FIRST"):
+        devices.visible_gpus()
+
+
+ASK_VLLM = """
+import json, os, sys, types
+from p2p.engine import environment
+
+environment.prepare(0, (1,), None)
+sys.modules["vllm._C_stable_libtorch"] = types.ModuleType("needs a real driver")
+from vllm.platforms import current_platform as cuda
+
+count = len(os.environ["CUDA_VISIBLE_DEVICES"].split(","))
+seen = [(cuda.get_device_name(i), *cuda.get_device_capability(i)) for i in range(count)]
+ordinals = [cuda.logical_device_id_to_visible_device_id(i) for i in range(count)]
+print(json.dumps([os.environ["CUDA_VISIBLE_DEVICES"], seen, ordinals]))
+"""
+
+
+@pytest.mark.slow
+def test_vllms_own_platform_describes_the_gpus_that_cuda_is_given(gpus):  # noqa: F811
+    gpus("sm", CUDA_VISIBLE_DEVICES=f"{uuid(1, 2)[:9]},0")
+    done = subprocess.run([sys.executable, "-c", ASK_VLLM], capture_output=True, text=True)
+    assert done.returncode == 0 and "CUDA_DEVICE_ORDER" not in done.stderr, done.stderr
+    assert json.loads(done.stdout) == [
+        f"{uuid(1, 2)},{uuid(0)}",
+        [["Card m", 8, 0], ["Card s", 7, 5]],
+        [0, 1],
+    ]
 
 
 def test_a_local_rank_past_the_gpus_is_refused():
@@ -55,10 +107,10 @@ def test_without_gpus_stages_share_out_the_cores():
 
 
 def test_stages_with_several_workers_get_gpus_of_their_own():
-    gpus = list("01234")
-    assert share_out(2, gpus, [0], 2) == [Share("0,1"), Share("2,3")]
-    assert [pick(gpus, local_rank, 2).gpu for local_rank in (0, 1)] == ["0,1", "2,3"]
-    assert pick(gpus[:2], 1, 2) == Share()
+    five = list("01234")
+    assert share_out(2, five, [0], 2) == [Share("0,1"), Share("2,3")]
+    assert [pick(five, local_rank, 2).gpu for local_rank in (0, 1)] == ["0,1", "2,3"]
+    assert pick(five[:2], 1, 2) == Share()
     assert [s.cores for s in share_out(2, [], [0, 1], 2)] == [(0,), (1,)]
 
 

@@ -9,7 +9,7 @@ from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 
-from p2p.engine.nvml import count_nvidia_gpus
+from p2p.engine.nvml import count_nvidia_gpus, map_mig_to_parents
 
 __all__ = ["is_needed", "platform_plugin", "prepare_environment"]
 
@@ -42,6 +42,7 @@ def prepare_environment() -> None:
 def platform_plugin() -> str | None:
     """The entry point: the platform's class, or None to leave the choice to vLLM."""
     if not is_needed():
+        map_mig_to_parents()  # here, as nothing else of ours runs in each of vLLM's processes
         return None
     prepare_environment()
     return "p2p.engine.cpu.platform.PortableCpuPlatform"
