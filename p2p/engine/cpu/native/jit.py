@@ -1,8 +1,8 @@
 """Compiles kernels on first use and keeps them on disk."""
 
 import contextlib
-import fcntl
 import hashlib
+import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,8 @@ import numba
 import numpy as np
 import torch
 from numba.core.registry import cpu_target
+
+from p2p.locks import Lock
 
 # numba has no 16-bit floats, so a kernel learns its element type from one of these stand-ins.
 LIKE: dict[torch.dtype, np.ndarray] = {
@@ -44,8 +46,8 @@ def kernel(function: Callable[..., Any]) -> Any:
     # Two processes that save different signatures at once can pick the same file name.
     def compile_in_turn(signature: Any) -> Any:
         with contextlib.ExitStack() as stack:
-            with contextlib.suppress(OSError):  # some cluster file systems have no locks
-                fcntl.flock(stack.enter_context(lock_path.open("a")), fcntl.LOCK_EX)
+            with contextlib.suppress(OSError):  # a full disk, where nothing is saved either
+                stack.enter_context(Lock(lock_path, wait_s=math.inf))
             return compile_or_load(signature)
 
     dispatcher.compile = compile_in_turn
