@@ -13,6 +13,8 @@ from p2p.shards.plan import split_text
 
 log = logging.getLogger(__name__)
 
+_MAX_LISTED = 50
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
@@ -32,7 +34,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="where shard_0, shard_1 and so on go (default: ./shards)",
     )
     add("--remote-dir", metavar="USER/REPO", help="upload shard I of N as USER/REPO-I.N")
-    add("--private", action="store_true", help="make the uploaded repos private")
+    seen = parser.add_mutually_exclusive_group().add_argument
+    seen("--public", action="store_true", help="publish a folder's, private or gated model")
+    seen("--private", action="store_true", help="keep even a public model's repos private")
     add("--cache-dir", type=Path, metavar="DIR", help="the download cache (default: $CACHE_DIR)")
 
 
@@ -40,8 +44,10 @@ def run(args: argparse.Namespace) -> None:
     count = _shard_count(args)
     if args.only is not None and not 0 <= args.only < count:
         raise P2PError(f"--only {args.only}: the {count} shards are numbered 0 to {count - 1}.")
-    if args.private and not args.remote_dir:
-        raise P2PError("--private is for uploads. Add --remote-dir USER/REPO, or drop it.")
+    private = args.private if args.private or args.public else None
+    if private is not None and not args.remote_dir:
+        flag = "--private" if private else "--public"
+        raise P2PError(f"{flag} is for uploads. Add --remote-dir USER/REPO, or drop it.")
     if args.remote_dir is not None and not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", args.remote_dir):
         raise P2PError(f"--remote-dir should look like USER/REPO, not {args.remote_dir!r}.")
 
@@ -64,7 +70,7 @@ def run(args: argparse.Namespace) -> None:
             )
     if not args.dry_run:
         indices = range(count) if args.only is None else [args.only]
-        carry_out(plan, indices, args.local_dir.expanduser(), args.remote_dir, args.private)
+        carry_out(plan, indices, args.local_dir.expanduser(), args.remote_dir, private)
 
 
 def _shard_count(args: argparse.Namespace) -> int:
@@ -109,4 +115,7 @@ def _table(plan: Plan) -> str:
         layers = f"{stage.layers[0]}-{stage.layers[-1]}"
         kv = "unknown" if stage.kv_bytes_per_token is None else size_text(stage.kv_bytes_per_token)
         lines.append(f"{index:>5}  {layers:>9}  {size_text(stage.weight_bytes):>10}  {kv:>12}")
+    if left := plan.left_out:
+        more = f" and {len(left) - _MAX_LISTED} more" if len(left) > _MAX_LISTED else ""
+        lines.append(f"left out: {', '.join(left[:_MAX_LISTED])}{more}")
     return "\n".join(lines)

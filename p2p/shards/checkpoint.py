@@ -4,7 +4,7 @@ import hashlib
 import heapq
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,32 +12,21 @@ from functools import cached_property
 import msgspec
 
 from p2p.errors import P2PError
+from p2p.shards import side_files
 from p2p.shards.config import Config, read_config
-from p2p.shards.files import MIB, as_utf8, is_inside, parse_object
+from p2p.shards.files import as_utf8
 from p2p.shards.headers import Tensor, read_header
 from p2p.shards.layout import Layout, UnknownLayout, find_layout
-from p2p.shards.store import TEMPLATES, Store
+from p2p.shards.store import Store
+from p2p.shards.weight_files import INDEX, find_weight_files
 
-INDEX = "model.safetensors.index.json"
-MAX_INDEX_BYTES = 128 * MIB
-MAX_SIDE_FILE_BYTES = 128 * MIB
 MAX_TENSORS = 1_000_000
 
-SAMPLES = 96
+FINGERPRINT_SAMPLES = 96
+DIGEST_SAMPLES = 4096
 SAMPLE_BYTES = 512
 
-# A list of what to take, since a training folder also holds optimizer states and logs.
-_SIDE_FILE = re.compile(
-    rf"({TEMPLATES}/)?("
-    r"[^/]+\.(json|txt|jinja|py|md|model|tiktoken|vocab|bpe|spm|codes)"
-    r"|(tokenizer\.model|licen[cs]e|notice|copying|use_policy)[^/]*)",
-    re.IGNORECASE,
-)
 _FLOATS = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
-
-
-class _Index(msgspec.Struct):
-    weight_map: dict[str, str]
 
 
 @dataclass(frozen=True)
@@ -48,19 +37,17 @@ class Checkpoint:
     metadata: dict[str, dict[str, str]]  # by file
     layout: Layout
 
-    @property
+    @cached_property
     def side_files(self) -> list[str]:
-        """The config, tokenizer, templates, licence and remote code."""
-        names = filter(_SIDE_FILE.fullmatch, self.store.sizes)
-        return [name for name in names if not name.endswith((".index.json", "trainer_state.json"))]
+        return side_files.find_side_files(self.store, self.store.sizes)
 
     def read_side_file(self, name: str) -> bytes:
-        data = self.store.read_whole(name, MAX_SIDE_FILE_BYTES)
+        data = self.store.read_whole(name, side_files.MAX_BYTES)
         return as_utf8(data) if name.endswith(".json") else data
 
     def check_side_files(self) -> None:
         for name in self.side_files:
-            self.store.check_size(name, MAX_SIDE_FILE_BYTES)
+            self.store.check_size(name, side_files.MAX_BYTES)
 
     @cached_property
     def dtype(self) -> str:
@@ -76,34 +63,60 @@ class Checkpoint:
         return self.fingerprint_of(self.tensors)
 
     def fingerprint_of(self, tensors: Sequence[Tensor]) -> str:
-        """A digest of these tensors' names, types and shapes, and of samples of their bytes.
+        return _sampled(tensors, FINGERPRINT_SAMPLES, self.store.read)
 
-        It does not depend on how the tensors are spread over files. Stages compare it with the
-        one in a manifest, so a change here needs a new manifest version.
+    @cached_property
+    def digest(self) -> str | None:
+        return self.digest_of(self.tensors)
+
+    def digest_of(self, tensors: Sequence[Tensor]) -> str | None:
+        """A fingerprint that also sees a fine-tune of the head, or of one layer.
+
+        None if the samples are on a Hub that is out of reach.
         """
-        digest = hashlib.sha256()
-        for tensor in sorted(tensors, key=lambda tensor: tensor.name):
-            digest.update(msgspec.json.encode((tensor.name, tensor.dtype, tensor.shape)))
+        if len(tensors) <= FINGERPRINT_SAMPLES:
+            return self.fingerprint_of(tensors)
+        store, key = self.store, f"digest of {len(tensors)} tensors"
+        if known := store.recall(key):
+            return known.decode()
+        if not all(map(store.can_read, {tensor.file for tensor in tensors})):
+            return None
+        digest = _sampled(tensors, DIGEST_SAMPLES, lambda *part: b"".join(store.stream(*part)))
+        store.remember(key, digest.encode())
+        return digest
 
-        def order(tensor: Tensor) -> tuple[bool, bytes]:
-            # Experts come last, or they would crowd out the attention that adapters tune.
-            is_expert = len(re.findall(r"\.\d+(?=\.)", tensor.name)) > 1
-            return is_expert, hashlib.sha256(tensor.name.encode()).digest()
 
-        def sample(tensor: Tensor) -> bytes:
-            size = min(tensor.size, SAMPLE_BYTES)
-            return self.store.read(tensor.file, tensor.start + (tensor.size - size) // 2, size)
+def _sampled(
+    tensors: Sequence[Tensor], samples: int, read: Callable[[str, int, int], bytes]
+) -> str:
+    """A hash of these tensors' names, types and shapes, and of samples of their bytes.
 
-        with ThreadPoolExecutor(8) as pool:
-            for data in pool.map(sample, heapq.nsmallest(SAMPLES, tensors, key=order)):
-                digest.update(data)
-        return digest.hexdigest()[:32]
+    It does not depend on how the tensors are spread over files. Stages compare it with the
+    one in a manifest, so a change here needs a new manifest version.
+    """
+    digest = hashlib.sha256()
+    for tensor in sorted(tensors, key=lambda tensor: tensor.name):
+        digest.update(msgspec.json.encode((tensor.name, tensor.dtype, tensor.shape)))
+
+    def order(tensor: Tensor) -> tuple[bool, bytes]:
+        # Experts come last, or they would crowd out the attention that adapters tune.
+        is_expert = len(re.findall(r"\.\d+(?=\.)", tensor.name)) > 1
+        return is_expert, hashlib.sha256(tensor.name.encode()).digest()
+
+    def sample(tensor: Tensor) -> bytes:
+        size = min(tensor.size, SAMPLE_BYTES)
+        return read(tensor.file, tensor.start + (tensor.size - size) // 2, size)
+
+    with ThreadPoolExecutor(8) as pool:
+        for data in pool.map(sample, heapq.nsmallest(samples, tensors, key=order)):
+            digest.update(data)
+    return digest.hexdigest()[:32]
 
 
 def read_checkpoint(store: Store, *, to_cut: bool = True) -> Checkpoint:
     """Unless it is `to_cut`, a model need not have layers that can be told apart."""
     config = read_config(store)
-    files, promised = _weight_files(store)
+    files, promised = find_weight_files(store)
     tensors: dict[str, Tensor] = {}
     metadata = {}
     with ThreadPoolExecutor(4) as pool:
@@ -135,57 +148,3 @@ def read_checkpoint(store: Store, *, to_cut: bool = True) -> Checkpoint:
             raise
         layout = Layout("", [[] for _ in range(config.num_layers)], [], [], everywhere=listed)
     return Checkpoint(store, config, listed, metadata, layout)
-
-
-def _weight_files(store: Store) -> tuple[list[str], dict[str, str]]:
-    """The files of weights, and the file of each tensor where an index gives it."""
-    if INDEX in store.sizes:
-        promised = _read_index(store)
-        files = sorted(set(promised.values()))
-        missing = [file for file in files if file not in store.sizes]
-        if not missing:
-            return files, promised
-        # Converters that merge the weights into one file often leave the old index behind.
-        if missing != files or "model.safetensors" not in store.sizes:
-            raise P2PError(
-                f"{store.where(missing[0])} is missing, though {INDEX} lists it. "
-                "Copy or download it again."
-            )
-    if "model.safetensors" in store.sizes:
-        return ["model.safetensors"], {}
-    files = [name for name in store.sizes if re.fullmatch(r"[^/]+\.safetensors", name)]
-    if not files:
-        raise P2PError(f"{store.name} {_without_safetensors(store.sizes)}")
-    return files, {}
-
-
-def _read_index(store: Store) -> dict[str, str]:
-    where = store.where(INDEX)
-    data = as_utf8(store.read_whole(INDEX, MAX_INDEX_BYTES))
-    try:
-        promised = msgspec.json.decode(data, type=_Index).weight_map
-    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-        parse_object(data, where)  # names the line, if the fault is one of syntax
-        raise P2PError(f"{where} is not an index of tensors ({error}). Copy it again.") from None
-    if not promised:
-        raise P2PError(f"{where} lists no tensors. Copy it again.")
-    files = {file: file.removeprefix("./") for file in set(promised.values())}
-    for file in files.values():
-        if not is_inside(file):
-            raise P2PError(f"{where} names {file[:200]!r}, which is not a file in its folder.")
-    for name, file in promised.items():
-        promised[name] = files[file]
-    return promised
-
-
-def _without_safetensors(names: Iterable[str]) -> str:
-    suffixes = {name.rpartition(".")[2] for name in names}
-    if suffixes & {"bin", "pt", "pth", "ckpt"}:
-        return (
-            "has only pickled weights, and reading those would run code. If you trust them, "
-            "load the model in Transformers and save it with save_pretrained(), "
-            "which writes safetensors."
-        )
-    if "gguf" in suffixes:
-        return "has only GGUF weights. Use the model's safetensors version."
-    return "has no .safetensors files. Copy or download the model's weights too."

@@ -19,6 +19,7 @@ from p2p.shards.plan import (
     layers_of,
 )
 from p2p.shards.store import Cache, open_store
+from p2p.shards.weight_files import INDEX
 from p2p.shards.write import check_space, earlier_work, write_shard
 
 log = logging.getLogger(__name__)
@@ -35,6 +36,12 @@ class StagePlan:
 class Plan:
     checkpoint: Checkpoint
     split: Split
+
+    @property
+    def left_out(self) -> list[str]:
+        """The model's files that go into no shard."""
+        model = self.checkpoint
+        return sorted(model.store.sizes.keys() - {*model.side_files, *model.metadata, INDEX})
 
     def stage(self, index: int) -> StagePlan:
         model, layers = self.checkpoint, layers_of(self.split, index)
@@ -81,9 +88,12 @@ def plan_cut(
 
 @disk_errors()
 def carry_out(
-    plan: Plan, indices: Sequence[int], local_dir: Path, remote: str | None, private: bool
+    plan: Plan, indices: Sequence[int], local_dir: Path, remote: str | None, private: bool | None
 ) -> None:
-    """Write these shards under `local_dir`, and upload each as `remote`-INDEX.COUNT if given."""
+    """Write these shards under `local_dir`, and upload each as `remote`-INDEX.COUNT if given.
+
+    Unless `private` is given, the repos are private if the model is not open to all already.
+    """
     checkpoint, split = plan.checkpoint, plan.split
     if (local_dir / "config.json").exists():
         raise P2PError(f"{local_dir} holds a model. Give the shards a --local-dir of their own.")
@@ -93,13 +103,16 @@ def carry_out(
         earlier_work(checkpoint, split, index, folder)
     check_space(checkpoint, split, folders)
     if repos:
-        from p2p.shards import hub  # its HTTP client is slow to import
+        from p2p.shards import upload  # its HTTP client is slow to import
 
-        hub.check_upload(repos.values(), private)
+        upload.check_account(repos.values())
+        if private is None and not checkpoint.store.is_open_to_all():
+            private = True
+        for repo in repos.values():
+            upload.check_visibility(repo, private)
 
     for index, folder in folders.items():
         manifest = write_shard(checkpoint, split, index, folder)
         log.info("%s is ready", folder)
         if repos:
-            hub.upload(folder, [*manifest.files, MANIFEST], repos[index], private)
-            log.info("%s is uploaded", repos[index])
+            upload.upload(folder, [*manifest.files, MANIFEST], repos[index], private)

@@ -11,7 +11,7 @@ from typing import Any, Literal
 import msgspec
 
 from p2p.errors import P2PError
-from p2p.files import write_whole
+from p2p.files import replace
 from p2p.shards import renumbered
 from p2p.shards.checkpoint import Checkpoint, read_checkpoint
 from p2p.shards.config import Config, read_config
@@ -21,6 +21,7 @@ from p2p.shards.manifest import MANIFEST, Manifest, find_manifest, read_record
 from p2p.shards.plan import Split, check_split, default_split, layers_of, split_text
 from p2p.shards.store import Cache, Store, open_folder, open_store
 from p2p.shards.verify import check_listing, verify
+from p2p.shards.weight_files import misleads_vllm
 from p2p.shards.write import check_space, write_shard
 
 
@@ -44,10 +45,20 @@ class StageSource:
     revision: str | None = None  # the commit of the model that was cut, not of a shard's repo
     fingerprint: str  # the same for a model, its copies and its shards
     layers_fingerprint: str | None = None  # of a renumbered shard's own layers
+    # The same files as a prime-vllm shard, where only the name says so. The stages then compare.
+    as_shard: "StageSource | None" = None
+    _digest: Callable[[], str | None] = field(repr=False, compare=False)
     _prepare: Callable[[Split], StageWeights] = field(repr=False, compare=False)
+
+    def digest(self) -> str | None:
+        """A closer fingerprint, if one can be had. It reads a little of every tensor."""
+        with disk_errors():
+            return self._digest()
 
     def prepare(self, split: Split) -> StageWeights:
         """Download what is missing of this stage's weights, and check them."""
+        if self.as_shard and sum(split) > self.num_layers:
+            return self.as_shard.prepare(split)
         with disk_errors():
             return self._prepare(tuple(split))
 
@@ -75,21 +86,30 @@ def locate(
         config=config.whole,
         checkpoint_dtype=checkpoint.dtype,
     )
-    if place := renumbered.position(store.public_name, config, world_size):
+
+    def as_renumbered(index: int, count: int | None) -> StageSource:
         return described(
             kind="renumbered",
-            index=place[0],
-            count=place[1],
+            index=index,
+            count=count,
             split=None,
             fingerprint=checkpoint.fingerprint_of(layout.first or layout.everywhere),
             layers_fingerprint=checkpoint.fingerprint_of([t for ts in layout.layers for t in ts]),
+            # Each holds the embeddings, the final norm and the head.
+            _digest=partial(checkpoint.digest_of, layout.outside_layers(True, True)),
             _prepare=partial(_prepare_renumbered, checkpoint, rank, cache),
         )
+
+    if place := renumbered.position(store.public_name, config, world_size):
+        return as_renumbered(*place)
+    named = renumbered.named_position(store.public_name, world_size)
     return described(
         kind="whole",
         split=default_split(layout, config, checkpoint.dtype, world_size),
         revision=store.revision,
         fingerprint=checkpoint.fingerprint,
+        as_shard=as_renumbered(*named) if named else None,
+        _digest=lambda: checkpoint.digest,
         _prepare=partial(_prepare_whole, checkpoint, rank, cache),
     )
 
@@ -112,6 +132,7 @@ def _shard(store: Store, manifest: Manifest, cache: Cache) -> StageSource:
         checkpoint_dtype=config.dtype or manifest.dtype,
         revision=manifest.revision,
         fingerprint=manifest.fingerprint,
+        _digest=lambda: manifest.digest,
         _prepare=partial(_prepare_shard, store, manifest, cache),
     )
 
@@ -144,7 +165,8 @@ def _prepare_whole(checkpoint: Checkpoint, rank: int, cache: Cache, split: Split
     paths = {file: store.folder / file for file in files}
     folder = store.folder
     texts = [name for name in checkpoint.side_files if name.endswith(".json")]
-    if any(json.detect_encoding(_first_bytes(store, name)) != "utf-8" for name in texts):
+    is_utf8 = all(json.detect_encoding(_first_bytes(store, name)) == "utf-8" for name in texts)
+    if not is_utf8 or misleads_vllm(store, checkpoint.metadata):
         folder = _derive_folder(checkpoint, checkpoint.config, tensors, cache)
     return StageWeights(folder, {t.name: (paths[t.file], t.name) for t in tensors})
 
@@ -215,7 +237,7 @@ def _derive_folder(
     content = [(name, hashlib.sha256(data).hexdigest()) for name, data in files.items()]
     folder = cache.own / "derived-v1" / _digest(content)
     for name, data in files.items():
-        write_whole(folder / name, data)
+        replace(folder / name, data)
     return folder
 
 

@@ -30,6 +30,7 @@ class Journal(msgspec.Struct, kw_only=True):
     source: str
     revision: str | None
     fingerprint: str
+    digest: str | None = None
     dtype: str
     split: tuple[Annotated[int, msgspec.Meta(ge=1)], ...]
     index: _Natural

@@ -14,13 +14,21 @@ _PER_LAYER = re.compile(
 
 
 def position(name: str, config: Config, world_size: int) -> tuple[int, int | None] | None:
-    """Which shard of how many this is, if it is one of prime-vllm's."""
+    """Which shard of how many this is, if it is surely one of prime-vllm's."""
     index, count = (config.whole.get(key) for key in _LABELS)
     if type(index) is int and type(count) is int and 0 <= index < count:
         return (index, count) if count > 1 else None
     if found := re.search(r"(?:^|/)shard_([0-9]{1,3})$", name):
         return int(found[1]), None
-    # Names such as GLM-4.5 look the same, so the count has to match.
+    # A whole model has a layer for each stage, and its config describes no others.
+    kinds = config.text.get("layer_types")
+    described = len(kinds) if isinstance(kinds, list) else 0
+    is_part = config.num_layers < world_size or described >= world_size * config.num_layers
+    return named_position(name, world_size) if is_part else None
+
+
+def named_position(name: str, world_size: int) -> tuple[int, int] | None:
+    """Which shard a name such as Qwen3-0.2 would mean. GLM-4.5 is a whole model, though."""
     found = re.search(r"-([0-9]{1,3})\.([0-9]{1,3})$", name)
     if found and int(found[1]) < int(found[2]) == world_size > 1:
         return int(found[1]), world_size

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from p2p.errors import P2PError
-from p2p.shards.files import CHUNK_BYTES, is_inside, size_text
+from p2p.shards.files import CHUNK_BYTES, as_utf8, disk_errors, is_inside, size_text
 
 COMMIT = re.compile(r"[0-9a-f]{40}")
 TEMPLATES = "additional_chat_templates"
@@ -49,11 +49,26 @@ class Store:
     def is_here(self, file: str) -> bool:
         return (self.folder / file).is_file()
 
+    def can_read(self, file: str) -> bool:
+        return True
+
+    def is_open_to_all(self) -> bool:
+        """Whether anyone at all may already download these files."""
+        return False
+
+    def recall(self, key: str) -> bytes | None:
+        """What `remember` was given, if the store's files never change."""
+        return None
+
+    def remember(self, key: str, data: bytes) -> None:
+        pass
+
     def fetch(self, files: Iterable[str]) -> None:
         """Bring these files into the folder."""
 
     def stream(self, file: str, start: int, size: int) -> Iterator[bytes]:
-        with (self.folder / file).open("rb", buffering=0) as source:
+        path = self.folder / file
+        with disk_errors(f"reading {path}"), path.open("rb", buffering=0) as source:
             source.seek(start)
             while size:
                 chunk = source.read(min(size, CHUNK_BYTES))
@@ -77,6 +92,9 @@ class Store:
         self.check_size(file, limit)
         self.fetch([file])
         return (self.folder / file).read_bytes()
+
+    def read_text(self, file: str, limit: int) -> str:
+        return as_utf8(self.read_whole(file, limit)).decode(errors="replace")
 
 
 def list_folder(folder: Path) -> dict[str, int]:

@@ -14,6 +14,7 @@ from p2p.files import write_whole
 from p2p.shards.files import CHUNK_BYTES, parse_object, progress
 from p2p.shards.headers import read_header
 from p2p.shards.manifest import MANIFEST, WEIGHT_FILE, FileRecord, Manifest
+from p2p.shards.side_files import FOR_READERS, find_side_files
 from p2p.shards.store import Cache, Store
 
 log = logging.getLogger(__name__)
@@ -22,7 +23,6 @@ REPAIR = "Copy or download it again, or run the same shard.py command again."
 
 # People do change these on purpose, for a longer context or another template.
 _EDITABLE = re.compile(r"(generation_|tokenizer_)?config\.json|.*\.(jinja|py)|chat_template\.json")
-_FOR_READERS = re.compile(r".*\.md|(licen[cs]e|notice|copying|use_policy).*", re.IGNORECASE)
 
 
 def hash_start(path: Path, size: int, advance: Callable[[int], object] = int) -> blake3:
@@ -39,7 +39,7 @@ def hash_start(path: Path, size: int, advance: Callable[[int], object] = int) ->
 def check_listing(store: Store, manifest: Manifest) -> None:
     """What can be told without reading or downloading the files."""
     for name, record in manifest.files.items():
-        if name not in store.sizes and not _FOR_READERS.fullmatch(name):
+        if name not in store.sizes and _is_needed(store, manifest, name):
             raise P2PError(f"{store.where(name)} is missing. {REPAIR}")
         if WEIGHT_FILE.fullmatch(name) and store.sizes[name] != record.size:
             _check_tensors(store, manifest, name)  # may have more to say than the sizes do
@@ -47,6 +47,13 @@ def check_listing(store: Store, manifest: Manifest) -> None:
                 f"{store.where(name)} has {store.sizes[name]} bytes "
                 f"and should have {record.size}. {REPAIR}"
             )
+
+
+def _is_needed(store: Store, manifest: Manifest, name: str) -> bool:
+    """A manifest may list files that loading never reads, which a user is free to delete."""
+    return bool(WEIGHT_FILE.fullmatch(name)) or (
+        not FOR_READERS.fullmatch(name) and name in find_side_files(store, manifest.files)
+    )
 
 
 def _check_tensors(store: Store, manifest: Manifest, file: str) -> None:
@@ -61,14 +68,16 @@ def _check_tensors(store: Store, manifest: Manifest, file: str) -> None:
         )
 
 
+def is_unchanged(path: Path, record: FileRecord) -> bool:
+    size = path.stat().st_size
+    return size == record.size and hash_start(path, size).hexdigest() == record.blake3
+
+
 def check_side_file(store: Store, name: str, record: FileRecord) -> None:
     path = store.folder / name
-    if _FOR_READERS.fullmatch(name):
+    if FOR_READERS.fullmatch(name) or is_unchanged(path, record):
         return
-    size = path.stat().st_size
-    if FileRecord(size, hash_start(path, size).hexdigest()) == record:
-        return
-    if not _EDITABLE.fullmatch(name) or size == 0:
+    if not _EDITABLE.fullmatch(name) or path.stat().st_size == 0:
         raise P2PError(f"{store.where(name)} is truncated or damaged. {REPAIR}")
     if name.endswith(".json"):
         parse_object(path.read_bytes(), store.where(name))
@@ -78,11 +87,11 @@ def check_side_file(store: Store, name: str, record: FileRecord) -> None:
 def verify(store: Store, manifest: Manifest, cache: Cache) -> None:
     """Check a shard whose files are all here. Weights are hashed once, and again if touched."""
     check_listing(store, manifest)
+    for name in find_side_files(store, manifest.files):
+        check_side_file(store, name, manifest.files[name])
     unproven = {}
-    for name, record in manifest.files.items():
-        if not WEIGHT_FILE.fullmatch(name):
-            check_side_file(store, name, record)
-            continue
+    for name in filter(WEIGHT_FILE.fullmatch, manifest.files):
+        record = manifest.files[name]
         _check_tensors(store, manifest, name)
         if not (proof := _proof(store.folder / name, record, cache)).exists():
             unproven[name] = record, proof

@@ -1,22 +1,23 @@
 """Writes one shard by copying bytes. A run that was killed goes on where it stopped."""
 
 import logging
+import math
 import shutil
 import threading
 from collections.abc import Iterator
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
-from contextlib import contextmanager
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
 
 import msgspec
 from blake3 import blake3
-from filelock import FileLock, Timeout
 from tqdm import tqdm
 
 from p2p.errors import P2PError
-from p2p.files import write_whole
+from p2p.files import replace
+from p2p.locks import Lock
 from p2p.shards.checkpoint import Checkpoint
 from p2p.shards.files import GIB, disk_errors, progress, size_text
 from p2p.shards.headers import BITS, Tensor, encode_header
@@ -24,6 +25,7 @@ from p2p.shards.manifest import (
     JOURNAL,
     MANIFEST,
     VERSION,
+    WEIGHT_FILE,
     FileRecord,
     Journal,
     Manifest,
@@ -32,7 +34,7 @@ from p2p.shards.manifest import (
 )
 from p2p.shards.plan import Split, layers_of, split_text
 from p2p.shards.store import Store, open_folder
-from p2p.shards.verify import check_side_file, hash_start
+from p2p.shards.verify import check_side_file, hash_start, is_unchanged
 
 log = logging.getLogger(__name__)
 
@@ -66,6 +68,13 @@ class WeightFile:
             if size > skip:
                 yield from store.stream(self.tensors[0].file, start + skip, size - skip)
             skip = max(skip - size, 0)
+
+    def starts(self, path: Path) -> bool:
+        """Whether `path` is laid out as this file."""
+        if not path.is_file():
+            return False
+        with path.open("rb") as earlier:
+            return earlier.read(len(self.header)) == self.header
 
 
 def weight_files(checkpoint: Checkpoint, layers: range) -> list[WeightFile]:
@@ -110,17 +119,40 @@ def earlier_work(checkpoint: Checkpoint, split: Split, index: int, folder: Path)
     else:
         return None
     revisions = {record.revision, checkpoint.store.revision} - {None}
-    if record.fingerprint != checkpoint.fingerprint or len(revisions) > 1:
-        at = f" at {record.revision}" if record.revision else ""
-        held = f"a shard of other weights ({record.source}{at})"
-    elif (record.split, record.index) != (split, index):
-        held = (
-            f"shard {record.index} of the split {split_text(record.split)}, "
-            f"not shard {index} of {split_text(split)}"
+    digests = {record.digest, checkpoint.digest} - {None}
+    if record.fingerprint != checkpoint.fingerprint or len(revisions) > 1 or len(digests) > 1:
+        raise _other_weights(folder, record)
+    if (record.split, record.index) != (split, index):
+        raise P2PError(
+            f"{folder} holds shard {record.index} of the split {split_text(record.split)}, not "
+            f"shard {index} of {split_text(split)}. Delete it, or choose another --local-dir."
         )
-    else:
-        return record
-    raise P2PError(f"{folder} holds {held}. Delete it, or choose another --local-dir.")
+    return record
+
+
+def _other_weights(folder: Path, record: Journal) -> P2PError:
+    at = f" at {record.revision}" if record.revision else ""
+    return P2PError(
+        f"{folder} holds a shard of other weights ({record.source}{at}). "
+        "Delete it, or choose another --local-dir."
+    )
+
+
+def _check_same_bytes(
+    store: Store, files: list[WeightFile], folder: Path, earlier: Journal
+) -> None:
+    """A commit never changes, but a folder's weights may, between the fingerprint's samples."""
+    if store.revision and store.revision == earlier.revision:
+        return
+    for file in files:
+        if (note := earlier.files.get(file.name)) and file.starts(folder / file.name):
+            digest, left = blake3(), note.size
+            for chunk in file.stream(store, 0):
+                digest.update(chunk[:left])
+                if (left := left - len(chunk)) <= 0:
+                    break
+            if digest.hexdigest() != note.blake3:
+                raise _other_weights(folder, earlier)
 
 
 def check_space(checkpoint: Checkpoint, split: Split, folders: dict[int, Path]) -> None:
@@ -144,30 +176,36 @@ def write_shard(checkpoint: Checkpoint, split: Split, index: int, folder: Path) 
     store = checkpoint.store
     files = weight_files(checkpoint, layers_of(split, index))
     store.fetch(checkpoint.side_files)
-    with _alone_in(folder):
-        earlier = earlier_work(checkpoint, split, index, folder)
+    waiting = f"waiting for another process that is writing {folder}"
+    with disk_errors(f"writing {folder}"), Lock(folder / ".lock", math.inf, waiting) as lock:
+        if earlier := earlier_work(checkpoint, split, index, folder):
+            _check_same_bytes(store, files, folder, earlier)
         journal = Journal(
             version=VERSION,
             source=store.public_name,
             revision=store.revision,
             fingerprint=checkpoint.fingerprint,
+            digest=checkpoint.digest,
             dtype=checkpoint.dtype,
             split=split,
             index=index,
             files=dict(earlier.files) if earlier else {},
         )
         # A finished shard keeps its manifest while it is checked: stages may be reading it.
-        write_whole(folder / JOURNAL, encode_record(journal))
+        replace(folder / JOURNAL, encode_record(journal))
         with progress(f"shard {index} of {len(split)}", sum(file.size for file in files)) as bar:
-            _Copier(store, folder, journal, bar).copy_all(files)
+            _Copier(store, folder, journal, bar, lock).copy_all(files)
         records = {file.name: journal.files[file.name] for file in files}
         for name in checkpoint.side_files:
             records[name] = _copy_side_file(checkpoint, name, folder, journal.files.get(name))
+        for name in journal.files.keys() - records.keys():
+            _remove_leftover(folder / name, journal.files[name])
 
+        lock.check()
         journal.files = records
         tensors = {tensor.name: file.name for file in files for tensor in file.tensors}
         manifest = Manifest(**msgspec.structs.asdict(journal), tensors=tensors)
-        write_whole(folder / MANIFEST, encode_record(manifest))
+        replace(folder / MANIFEST, encode_record(manifest))
         for path in [folder / JOURNAL, *folder.glob(".*.tmp")]:
             path.unlink()
     return manifest
@@ -185,23 +223,15 @@ def _copy_side_file(
             log.warning("%s was damaged; writing it again", folder / name)
         else:
             return record  # with any edit that the user made
-    write_whole(folder / name, data)
+    replace(folder / name, data)
     return record
 
 
-@contextmanager
-def _alone_in(folder: Path) -> Iterator[None]:
-    folder.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(folder / ".lock")
-    try:
-        lock.acquire(timeout=0)
-    except Timeout:
-        log.info("waiting for another process that is writing %s", folder)
-        lock.acquire()
-    try:
-        yield
-    finally:
-        lock.release()
+def _remove_leftover(path: Path, record: FileRecord) -> None:
+    """A file that an earlier run wrote and that is no part of this shard. An edited one stays."""
+    if path.is_file() and (WEIGHT_FILE.fullmatch(path.name) or is_unchanged(path, record)):
+        path.unlink()
+        log.info("removed %s, which the shard does not need", path)
 
 
 class _Copier:
@@ -211,8 +241,9 @@ class _Copier:
     So nothing need be synced to disk, and even a power cut cannot pass off bad bytes as good.
     """
 
-    def __init__(self, store: Store, folder: Path, journal: Journal, bar: tqdm):
+    def __init__(self, store: Store, folder: Path, journal: Journal, bar: tqdm, owner: Lock):
         self.store, self.folder, self.journal, self.bar = store, folder, journal, bar
+        self.owner = owner
         self.lock = threading.Lock()
         self.stopping = threading.Event()
 
@@ -228,12 +259,14 @@ class _Copier:
         finally:
             self.stopping.set()
             pool.shutdown(cancel_futures=True)
-            self._save()
+            with suppress(P2PError):  # on a full disk, the copy's own error says more
+                self._save()
 
     def _save(self) -> None:
+        self.owner.check()
         with self.lock:
             data = encode_record(self.journal)
-        write_whole(self.folder / JOURNAL, data)
+        replace(self.folder / JOURNAL, data)
 
     def _copy(self, file: WeightFile) -> None:
         path = self.folder / file.name
@@ -247,6 +280,7 @@ class _Copier:
             for chunk in file.stream(self.store, done):
                 if self.stopping.is_set():
                     return
+                self.owner.check()
                 target.write(chunk)
                 target.flush()
                 digest.update(chunk)
@@ -258,11 +292,9 @@ class _Copier:
     def _intact_start(self, file: WeightFile) -> tuple[int, blake3]:
         """How many bytes of an earlier run's file can stay, and their hash."""
         path, note = self.folder / file.name, self.journal.files.get(file.name)
-        if note and path.is_file() and len(file.header) <= note.size <= file.size:
-            with path.open("rb") as earlier:
-                same_tensors = earlier.read(len(file.header)) == file.header
+        if note and file.starts(path) and len(file.header) <= note.size <= file.size:
             digest = hash_start(path, note.size)
-            if same_tensors and digest.hexdigest() == note.blake3:
+            if digest.hexdigest() == note.blake3:
                 with self.lock:
                     self.bar.update(note.size)
                 return note.size, digest

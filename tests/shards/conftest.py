@@ -76,3 +76,11 @@ def hub(tmp_path, monkeypatch, cache):
         monkeypatch.setattr(constants, "AGENT_HARNESSES_PATH", str(tmp_path / "home" / "agents"))
         monkeypatch.setattr("huggingface_hub.hf_api.api.endpoint", hub.url)
         yield hub
+
+
+@pytest.fixture
+def waits(monkeypatch):
+    """The seconds of each sleep, none of which is slept."""
+    asked = []
+    monkeypatch.setattr("time.sleep", asked.append)
+    return asked

@@ -10,7 +10,6 @@ import pytest
 
 from tests.shards.weights import (
     contents,
-    edit_json,
     layer_numbers,
     noise,
     outside_layers,
@@ -155,29 +154,6 @@ def test_fp8_and_bfloat16_keep_their_bytes_and_the_files_metadata(shard):
     assert_same_tensors(read_shards(2), model)
     with safe_open(next(Path("shards/shard_1").glob("*.safetensors")), "pt") as file:
         assert file.metadata()["scheme"] == "fp8"
-
-
-def test_a_shard_has_the_models_other_files_and_no_leftovers_of_training(llama, shard):
-    edit_json(llama / "generation_config.json", eos_token_id=[2, 7])
-    (llama / "additional_chat_templates").mkdir()
-    for name in (
-        "LICENSE",
-        "modeling_x.py",
-        "tokenizer.model",
-        "additional_chat_templates/a.jinja",
-    ):
-        (llama / name).write_text(f"the text of {name}")
-    wanted = {k: v for k, v in contents(llama).items() if not k.endswith(".safetensors")}
-    for name in (".env", "optimizer.pt", "pytorch_model.bin", "pytorch_model.bin.index.json"):
-        (llama / name).write_text("not for shards")
-    shard(llama, "--num-shards", 2)
-
-    held = contents("shards/shard_1")
-    manifest = held.pop("p2p_shard.json").decode()
-    assert {k: v for k, v in held.items() if not k.endswith(".safetensors")} == wanted
-    assert "chat_template.jinja" in wanted
-    assert not Path("shards/shard_1/.env").exists()
-    assert str(llama.parent) not in manifest
 
 
 def test_a_large_shard_is_spread_over_files(llama, shard, monkeypatch):

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import shutil
 import signal
 import subprocess
 import sys
@@ -124,6 +125,47 @@ def test_a_single_stage_fills_the_ordinary_cache_in_the_folder_given(hub, commit
     assert not cache.exists()
 
 
+def test_offline_the_only_snapshot_is_used_unless_it_may_be_another_revision(
+    hub, commit, llama, built, cache, monkeypatch
+):
+    other = hub.publish("me/llama", built("qwen3"), branch="next")
+    snapshot = snapshot_download("me/llama", revision=commit, cache_dir=cache)
+    snapshot_download("me/llama", revision="next", cache_dir=cache)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(P2PError, match=f"holds {', '.join(sorted([commit, other]))}: give --rev"):
+        stage("me/llama")
+    shutil.move(snapshot, "aside")
+    with pytest.raises(P2PError, match=f"holds {other}: give --revision"):
+        stage("me/llama")
+    shutil.move("aside", snapshot)
+    shutil.rmtree(Path(snapshot).with_name(other))
+    assert stage("me/llama") == stage(llama)
+
+
+@pytest.mark.parametrize("status", [429, 503])
+@pytest.mark.parametrize("answered", range(6))
+def test_a_hub_that_refuses_one_download_is_waited_for(status, answered, hub, commit, llama, waits):
+    hub.refusals["resolve"] = [200] * answered + [status]
+    assert stage("me/llama") == stage(llama)
+    assert not hub.refusals["resolve"]
+    assert all(wait >= 7 for wait in waits)
+
+
+def test_a_rate_limit_that_never_ends_is_named(hub, commit, shard, waits):
+    hub.refusals["resolve"] = [200] * 3 + [429] * 100
+    assert "HTTP 429" in shard("me/llama", "--num-shards", 2, status=1)
+    assert waits == [7] * 4
+
+
+def test_a_file_is_resolved_once_and_again_when_its_address_expires(hub, commit, llama):
+    source = locate("me/llama", 1, 2)
+    assert hub.resolved["model.safetensors"] == 1
+    hub.signature += 1
+    assert read_stage(source.prepare((2, 4))) == stage(llama)
+    assert hub.resolved["model.safetensors"] == 2
+    assert not hub.storage_saw_token
+
+
 def test_revision_picks_the_weights(hub, commit, built, shard):
     other = hub.publish("me/llama", built("qwen3"), branch="next")
     shard("me/llama", "--revision", "next", "--layers", "2,4")
@@ -175,33 +217,6 @@ def test_uploaded_shards_come_back_the_same_and_the_token_goes_nowhere(
     assert stage("me/cut-1.2") == stage(llama)
 
 
-def test_uploading_over_an_older_shard_removes_its_weights(hub, llama, shard):
-    hub.publish("me/cut-1.2", llama)
-    shard(llama, "--layers", "2,4", "--only", 1, "--remote-dir", "me/cut")
-    assert set(hub.repos["me/cut-1.2"].files) == set(contents("shards/shard_1"))
-
-
-@pytest.mark.parametrize(
-    ("token", "reason"),
-    [
-        ("", "Set HF_TOKEN"),
-        ("hf_wrong", "Check HF_TOKEN"),
-        ("hf_wröng", "HF_TOKEN"),
-        (None, "public"),
-    ],
-)
-def test_an_upload_that_cannot_work_is_refused_before_cutting(
-    token, reason, hub, llama, shard, monkeypatch
-):
-    hub.publish("me/cut-1.2", llama)
-    monkeypatch.setenv("HF_TOKEN", hub.token if token is None else token)
-    refusal = shard(llama, "--num-shards", 2, "--remote-dir", "me/cut", "--private", status=1)
-    assert reason in refusal
-    assert "hf_" not in refusal
-    assert not Path("shards").exists()
-    assert list(hub.repos) == ["me/cut-1.2"]
-
-
 def test_prime_vllm_shards_run_from_a_repo_each_or_from_one_repo(hub, llama, monkeypatch):
     build_prime_shards(llama, "prime", (2, 4), labelled=False)
     hub.publish("me/prime-1.2", "prime/shard_1")
@@ -210,6 +225,7 @@ def test_prime_vllm_shards_run_from_a_repo_each_or_from_one_repo(hub, llama, mon
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", offline)
         for model in ("me/prime-1.2", "me/prime"):
             source = locate(model, 1, 2)
+            source = source.as_shard or source
             assert (source.kind, source.index, source.revision) == ("renumbered", 1, None)
             assert stage(model) == stage(llama)
 

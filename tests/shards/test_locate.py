@@ -212,21 +212,6 @@ def test_prime_vllm_shards_come_out_as_the_whole_models_stages(kind, built):
         assert (weights.folder / "chat_template.jinja").is_file()
 
 
-@pytest.mark.parametrize(
-    ("name", "world_size", "expected"),
-    [
-        ("shard_1", 2, ("renumbered", 1, None)),
-        ("qwen-1.2", 2, ("renumbered", 1, 2)),
-        ("phi-1.5", 2, ("whole", None, None)),
-        ("llama-3.2", 2, ("whole", None, None)),
-        ("model-0.1", 1, ("whole", None, None)),
-    ],
-)
-def test_an_unlabelled_prime_vllm_shard_is_known_by_its_name(name, world_size, expected):
-    source = locate(str(save_model(name)), 0, world_size)
-    assert (source.kind, source.index, source.count) == expected
-
-
 def test_a_per_layer_list_that_was_cut_down_is_extended_only_if_it_is_uniform():
     save_model("a/shard_1", layer_types=["full_attention"] * 4)
     config = json.loads((start("a").folder / "config.json").read_text())

@@ -3,6 +3,8 @@
 import json
 import os
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -44,6 +46,8 @@ def refusal(shard):
         ("--memory 1,1 --layers 2,2", 2, "not allowed with"),
         ("--num-shards 2 --only 2", 1, "numbered 0 to 1"),
         ("--num-shards 2 --private", 1, "--remote-dir"),
+        ("--num-shards 2 --public", 1, "--public is for uploads"),
+        ("--num-shards 2 --remote-dir a/b --public --private", 2, "not allowed with"),
         ("--num-shards 2 --remote-dir repo", 1, "USER/REPO"),
         ("--num-shards 2 --revision main", 1, "is a folder"),
         ("--num-shards 2 --local-dir model", 1, "holds a model"),
@@ -221,6 +225,24 @@ def test_json_saved_on_windows_reaches_vllm_as_plain_utf8(encoding, shard):
 def test_too_little_disk(refusal, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1024))
     assert "its disk has 1.0 KiB free" in refusal(save_model("model"))
+
+
+@pytest.mark.parametrize("large", ["stage-00001-of-00001.safetensors", "tokenizer.json"])
+def test_a_disk_that_fills_meanwhile_is_named_with_the_file(large):
+    model = save_model("model", tensors_for(shape=(128, 128) if "stage" in large else (8, 8)))
+    (model / "tokenizer.json").write_text(" " * 2**19)
+    Path("small").mkdir()
+    # The check beforehand sees room, as if another program took it later.
+    code = (
+        "import shutil, sys; from p2p.cli.main import main; usage = shutil.disk_usage;"
+        "shutil.disk_usage = lambda _: usage('.'); sys.exit(main(sys.argv[1:]))"
+    )
+    script = 'mount -t tmpfs -o size=256k none small && exec "$@"'
+    flags = ["shard", "--model", model, "--num-shards", "1", "--local-dir", "small"]
+    command = ["unshare", "-rm", "sh", "-c", script, "sh", sys.executable, "-c", code, *flags]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 1
+    assert f"small/shard_0/{large}: No space left on device" in done.stderr
 
 
 def test_an_oversized_tokenizer(refusal):

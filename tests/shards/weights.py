@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import safetensors
+from blake3 import blake3
 from safetensors.numpy import save_file
 
 LAYER = ("self_attn.q_proj.weight", "self_attn.k_proj.weight", "mlp.up_proj.weight")
@@ -75,3 +76,11 @@ def edit_json(path, **changes):
 def flip_last_byte(path):
     data = path.read_bytes()
     path.write_bytes(data[:-1] + bytes([data[-1] ^ 1]))
+
+
+def add_to_shard(folder, name, text):
+    """Put a file in a shard and its manifest, as a release that copied more files did."""
+    manifest = Path(folder, "p2p_shard.json")
+    Path(folder, name).write_text(text)
+    record = {"size": len(text), "blake3": blake3(text.encode()).hexdigest()}
+    edit_json(manifest, files=json.loads(manifest.read_text())["files"] | {name: record})

@@ -14,6 +14,7 @@ import json
 import re
 import shutil
 import threading
+from collections import Counter
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -54,7 +55,11 @@ class Hub(ThreadingHTTPServer):
         self.lock = threading.Lock()
         self.bytes_served = 0  # of weights
         self.bytes_received = 0
+        self.resolved = Counter()  # by file: the requests that the real Hub counts
+        self.storage_saw_token = False
         # Faults for tests to switch on.
+        self.refusals = {}  # route's action -> the statuses of its next answers; 200 is as usual
+        self.signature = 0  # a change makes the addresses that were handed out expire
         self.honours_ranges = True
         self.break_after = None  # each response of weights is cut off after this many bytes
         self.stall_at = None  # once bytes_served or bytes_received has come this far, hang
@@ -142,7 +147,7 @@ class Handler(BaseHTTPRequestHandler):
         ("POST", rf"/api/models/{NAME}/commit/([^/]+)", "commit"),
         ("POST", rf"/{NAME}\.git/info/lfs/objects/batch", "batch"),
         ("PUT", r"/blobs/([0-9a-f]{64})", "receive"),
-        ("GET HEAD", r"/blobs/([0-9a-f]{64})", "send_blob"),
+        ("GET HEAD", r"/blobs/([0-9a-f]{64})", "storage"),
         ("GET HEAD", rf"/{NAME}/resolve/([^/]+)/(.+)", "resolve"),
     )
 
@@ -156,6 +161,8 @@ class Handler(BaseHTTPRequestHandler):
             for methods, pattern, action in self.ROUTES:
                 found = re.fullmatch(pattern, urlsplit(self.path).path)
                 if found and self.command in methods.split():
+                    if (queue := self.hub.refusals.get(action)) and (code := queue.pop(0)) > 200:
+                        return self.reply({"error": "Not now"}, code, {"Retry-After": 7})
                     return getattr(self, action)(*(g and unquote(g) for g in found.groups()))
             raise Refusal(404, "NoSuchRoute")
         except Refusal as refusal:
@@ -210,6 +217,10 @@ class Handler(BaseHTTPRequestHandler):
         self.reply({"type": "user", "name": "me", "orgs": []})
 
     def validate_card(self):
+        card = json.loads(self.body)["content"]
+        if re.match(r"---\s*\n(?:(?!---).*\n)*base_model: [./]", card):
+            error = {"message": '"base_model" is not valid. Use a model id.'}
+            return self.reply({"errors": [error], "warnings": []}, 400)
         self.reply({"errors": [], "warnings": []})
 
     def create(self):
@@ -225,7 +236,8 @@ class Handler(BaseHTTPRequestHandler):
     def info(self, name, revision):
         repo, sha = self.find(name, revision)
         siblings = [{"rfilename": path} for path in repo.commits[sha]]
-        self.reply({"id": name, "sha": sha, "private": repo.private, "siblings": siblings})
+        access = {"private": repo.private, "gated": repo.gated and "manual"}
+        self.reply({"id": name, "sha": sha, **access, "siblings": siblings})
 
     def tree(self, name, revision):
         repo, sha = self.find(name, revision)
@@ -238,6 +250,8 @@ class Handler(BaseHTTPRequestHandler):
 
     def resolve(self, name, revision, path):
         repo, sha = self.find(name, revision)
+        with self.hub.lock:
+            self.hub.resolved[path] += 1
         if repo.gated and not self.signed_in:
             raise Refusal(401, "GatedRepo")
         self.known_commit = {"X-Repo-Commit": sha}
@@ -247,7 +261,14 @@ class Handler(BaseHTTPRequestHandler):
             return self.send_blob(oid, is_weights=False)
         linked = {"X-Linked-Etag": f'"{oid}"', "X-Linked-Size": self.size(oid)}
         elsewhere = self.base.replace("127.0.0.1", "localhost")
-        self.start(302, 0, {"Location": f"{elsewhere}/blobs/{oid}", **linked, **self.known_commit})
+        address = f"{elsewhere}/blobs/{oid}?signed={self.hub.signature}"
+        self.start(302, 0, {"Location": address, **linked, **self.known_commit})
+
+    def storage(self, oid):
+        self.hub.storage_saw_token |= self.signed_in
+        if urlsplit(self.path).query != f"signed={self.hub.signature}":
+            raise Refusal(403, "Expired")
+        self.send_blob(oid)
 
     def send_blob(self, oid, is_weights=True):
         total = self.size(oid)
