@@ -11,9 +11,9 @@ from p2p.cli.shard import layer_counts
 from p2p.errors import P2PError
 from p2p.estimate import report
 from p2p.estimate.devices import PRESETS, Device, parse_gpus
-from p2p.estimate.model import read_model
 from p2p.estimate.predict import MAX_STAGES, Deployment, best_estimate, estimate
 from p2p.estimate.probe import probe_cpu
+from p2p.estimate.reading import read_model
 from p2p.estimate.ring import Link, Load
 
 _MAX_COUNT = 10**8

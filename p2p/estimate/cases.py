@@ -5,10 +5,10 @@ from pathlib import Path
 
 from p2p.errors import P2PError
 from p2p.estimate.devices import Device
-from p2p.estimate.model import read_model
 from p2p.estimate.precision import VALUE_BYTES
 from p2p.estimate.predict import Deployment, estimate
 from p2p.estimate.probe import probe_cpu
+from p2p.estimate.reading import read_model
 from p2p.estimate.ring import Link, Load, Ring, Speed
 from p2p.shards.locate import locate
 from p2p.shards.plan import Split, split_text

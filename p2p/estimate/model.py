@@ -1,17 +1,17 @@
-"""A model's sizes, worked out from its config alone."""
+"""A model's sizes, from its safetensors headers or else from its config."""
 
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 from p2p.errors import P2PError
-from p2p.estimate.precision import VALUE_BYTES, Part, Precision, read_precision
+from p2p.estimate.matrices import Matrices, measure, measure_layer
+from p2p.estimate.precision import VALUE_BYTES, Part, Precision, stated_precision
 from p2p.shards.architectures import ADDS_RESIDUAL, PASSES_ONE
-from p2p.shards.config import Config, read_config
-from p2p.shards.files import disk_errors
+from p2p.shards.config import Config
+from p2p.shards.layout import Layout
 from p2p.shards.plan import kv_sources
-from p2p.shards.store import Cache, Store, open_store
 
 MAX_SETTING = 2**31
 
@@ -20,21 +20,12 @@ _INT8_BYTES = 34 / 32
 # Their MLP has two matrices. That of every other model has a gate as well.
 _UNGATED = "bloom falcon gpt2 gpt_bigcode gpt_neox gptj mpt nemotron opt phi starcoder2"
 _RECURRENT = ("mamba", "ssm_", "linear_conv", "linear_attn", "conv_L", "state_size", "lru_width")
+_UNEVEN = ("block_configs", "per_layer_config")
+_OF_EXPERTS = re.compile("moe|expert")
+_EXPERT_COUNT = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
+_EXPERTS_CHOSEN = ("num_experts_per_tok", "experts_per_token", "moe_k", "moe_topk", "top_k_experts")
 _WINDOW_KEYS = {"sliding_attention": "sliding_window", "chunked_attention": "attention_chunk_size"}
 _EVERY_NTH_IS_FULL = {"gemma2": 2, "gemma3_text": 6}
-
-
-@dataclass(frozen=True)
-class Matrices:
-    """Weights that a step multiplies by."""
-
-    count: int
-    precision: Precision
-    used: float = 1.0  # the share that one token needs: less than all, of experts
-
-    @property
-    def size(self) -> float:
-        return self.count * self.precision.bits / 8
 
 
 @dataclass(frozen=True)
@@ -60,25 +51,26 @@ class Model:
     vocabulary: int
     context: int | None
     architecture: str
-
-    @property
-    def head(self) -> Matrices:
-        """The embeddings have the same size."""
-        return Matrices(self.vocabulary * self.width, Precision())
+    embeddings: Matrices
+    head: Matrices
+    is_tied: bool
+    everywhere: Matrices  # what each stage holds besides
+    # Why the sizes are the config's, if they are not the headers'.
+    no_headers: str | None = None
 
     @cached_property
     def expert_layers(self) -> frozenset[int]:
         parts = ((n, part) for n, layer in enumerate(self.layers) for part in layer.matrices)
         return frozenset(number for number, part in parts if part.used < 1)
 
-    def tables(self, is_first: bool, is_last: bool) -> int:
-        """How many of the embeddings and the head a stage holds."""
-        return 1 if is_first and is_last and not self.config.is_untied else is_first + is_last
+    def outside_layers(self, is_first: bool, is_last: bool) -> list[Matrices]:
+        has_head = is_last and not (is_first and self.is_tied)
+        return [self.everywhere] + [self.embeddings] * is_first + [self.head] * has_head
 
     @property
     def parameters(self) -> int:
         inner = sum(part.count for layer in self.layers for part in layer.matrices)
-        return inner + self.tables(True, True) * self.head.count
+        return inner + sum(part.count for part in self.outside_layers(True, True))
 
     def activation_bytes(self, int8: bool) -> float:
         """What one token takes on a link."""
@@ -86,47 +78,50 @@ class Model:
         return self.width * (1 if is_one else 2) * (_INT8_BYTES if int8 else VALUE_BYTES)
 
 
-@disk_errors()
-def read_model(name: str, revision: str | None = None, cache_dir: Path | None = None) -> Model:
-    """`name` is a config file, a folder with a model or its shards, or a Hub name."""
-    path = Path(name).expanduser()
-    if path.is_file():
-        sizes = {"config.json": path.stat().st_size}
-        return describe(read_config(_OneFile(name, path, sizes, None)), name)
-    if path.suffix == ".json":
-        raise P2PError(f"there is no file {name}. Give a config.json, a folder or a Hub name.")
-    store = open_store(name, revision, Cache.at(cache_dir), part="shard_0")
-    return describe(read_config(store), store.where("config.json"))
-
-
-class _OneFile(Store):
-    """A config under any name."""
-
-    def where(self, file: str) -> str:
-        return self.name
-
-    def read_whole(self, file: str, limit: int) -> bytes:
-        self.check_size(file, limit)
-        return self.folder.read_bytes()
-
-
-def describe(config: Config, where: str) -> Model:
-    if key := next((key for key in config.text if key.startswith(_RECURRENT)), None):
-        raise P2PError(
-            f'{where} describes recurrent layers ("{key[:40]}"), which the estimate does not '
-            "cover. `p2p shard --dry-run` gives each stage's weights."
-        )
+def from_config(config: Config, where: str, no_headers: str) -> Model:
+    """Refuses a model whose sizes a config does not settle."""
     reader = _Reader(config, where)
-    names = config.whole.get("architectures")
-    return Model(
-        config,
-        reader.precision,
-        tuple(map(reader.layer, range(config.num_layers))),
-        reader.width,
-        max(reader.mlp_width, reader.chosen * reader.expert_width),
-        reader.need("vocab_size", "padded_vocab_size"),
-        reader.get("max_position_embeddings", "n_positions", "seq_length") or None,
-        str(names[0]) if isinstance(names, list) and names else "",
+    precision = stated_precision(config)
+    uneven = next((key for key in _UNEVEN if config.text.get(key)), None)
+    if uneven or precision is None:
+        fault = (
+            f'describes layers of different sizes ("{uneven}")'
+            if uneven
+            else "has a quantization that the estimate cannot read, or several"
+        )
+        raise P2PError(
+            f"{where} {fault}, so its sizes must come from the weights' headers. Give the whole "
+            f"model's folder or Hub name ({no_headers})."
+        )
+    hints = (key for key, value in config.text.items() if value)
+    if config.text.keys().isdisjoint(_EXPERT_COUNT) and any(map(_OF_EXPERTS.search, hints)):
+        reader.need(*_EXPERT_COUNT)
+    layers = [reader.layer(n, reader.matrices(n, precision)) for n in range(config.num_layers)]
+    return replace(reader.model(precision, layers), no_headers=no_headers)
+
+
+def from_headers(config: Config, where: str, layout: Layout) -> Model:
+    reader = _Reader(config, where)
+    if layout.expert_layers:
+        reader.need(*_EXPERT_COUNT)
+    layers = []
+    for number, tensors in enumerate(layout.layers):
+        own = _Reader(config.of_layer(number), where)
+        layers.append(own.layer(number, measure_layer(tensors, config, own.experts, own.used)))
+    parts = [part for layer in layers for part in layer.matrices]
+    bits = 8 * sum(part.size for part in parts) / max(1, sum(part.count for part in parts))
+    precision = stated_precision(config)
+    if precision is None or (precision.bits == 16) != (bits > 15.5):
+        precision = Precision(f"{bits:.1f} bits a weight", bits)
+
+    says_tied = any(part.get("tie_word_embeddings") for part in (config.whole, config.text))
+    is_tied = says_tied or not layout.head
+    return replace(
+        reader.model(precision, layers),
+        embeddings=measure(layout.first, config),
+        head=measure(layout.first if is_tied else layout.head, config),
+        is_tied=is_tied,
+        everywhere=measure(layout.everywhere_for_text, config),
     )
 
 
@@ -134,16 +129,21 @@ class _Reader:
     """Reads a layer's sizes in the spellings that models use."""
 
     def __init__(self, config: Config, where: str) -> None:
+        if key := next((key for key in config.text if key.startswith(_RECURRENT)), None):
+            raise P2PError(
+                f'{where} describes recurrent layers ("{key[:40]}"), which the estimate does not '
+                "cover. `p2p shard --dry-run` gives each stage's weights."
+            )
         self.config, self.where = config, where
         self.kind = str(config.text.get("model_type"))
-        self.precision = read_precision(config, where)
         self.borrowers = kv_sources(config)
         self.width = self.need("hidden_size", "n_embd", "d_model")
         self.heads = self.need("num_attention_heads", "n_head", "n_heads")
         inner = self.get("intermediate_size", "n_inner", "ffn_dim", "ffn_hidden_size")
         self.mlp_width = self.get("intermediate_size_mlp") or inner or 4 * self.width
-        self.experts = self.get("num_experts", "num_local_experts", "n_routed_experts")
-        self.chosen = self.experts and self.need("num_experts_per_tok", "experts_per_token")
+        self.experts = self.get(*_EXPERT_COUNT)
+        self.chosen = self.experts and self.need(*_EXPERTS_CHOSEN)
+        self.used = min(1.0, self.chosen / self.experts) if self.experts else 1.0
         self.expert_width = self.get("moe_intermediate_size") or inner or self.mlp_width
 
     def get(self, *keys: str) -> int:
@@ -164,8 +164,34 @@ class _Reader:
             return value
         raise P2PError(f'{self.where} does not give "{keys[0]}". Add it to a copy of the file.')
 
-    def layer(self, number: int) -> Layer:
-        weights, kv_values, kv_heads, flops = self._attention()
+    def model(self, precision: Precision, layers: list[Layer]) -> Model:
+        names = self.config.whole.get("architectures")
+        vocabulary = self.need("vocab_size", "padded_vocab_size")
+        table = Matrices(vocabulary * self.width, Precision())
+        return Model(
+            self.config,
+            precision,
+            tuple(layers),
+            self.width,
+            max(self.mlp_width, self.chosen * self.expert_width),
+            vocabulary,
+            self.get("max_position_embeddings", "n_positions", "seq_length") or None,
+            str(names[0]) if isinstance(names, list) and names else "",
+            embeddings=table,
+            head=table,
+            is_tied=not self.config.is_untied,
+            everywhere=Matrices(0, Precision()),
+        )
+
+    def layer(self, number: int, matrices: tuple[Matrices, ...]) -> Layer:
+        _, kv_values, kv_heads, flops = self._attention() if self.config.attends else (0, 0, 1, 0)
+        owns_kv = number not in self.borrowers
+        return Layer(
+            matrices, kv_values * VALUE_BYTES, kv_heads, flops, self._window(number), owns_kv
+        )
+
+    def matrices(self, number: int, precision: Precision) -> tuple[Matrices, ...]:
+        weights = self._attention()[0]
         per_unit = self.width * (2 if self.kind in _UNGATED.split() else 3)
         counts: dict[Part, int] = {"attention": weights, "mlp": per_unit * self.mlp_width}
         if self._has_experts(number):
@@ -173,17 +199,9 @@ class _Reader:
             width = self.get("shared_expert_intermediate_size") or shared * self.expert_width
             counts["mlp"] = per_unit * width + self.width * self.experts
             counts["experts"] = per_unit * self.expert_width * self.experts
-        matrices = tuple(
-            Matrices(
-                count,
-                self.precision.of(number, part),
-                min(1.0, self.chosen / self.experts) if part == "experts" else 1.0,
-            )
+        return tuple(
+            Matrices(count, precision.of(number, part), self.used if part == "experts" else 1.0)
             for part, count in counts.items()
-        )
-        owns_kv = number not in self.borrowers
-        return Layer(
-            matrices, kv_values * VALUE_BYTES, kv_heads, flops, self._window(number), owns_kv
         )
 
     def _attention(self) -> tuple[int, int, int, int]:

@@ -1,10 +1,9 @@
-"""How many bytes each of a checkpoint's weights takes."""
+"""How many bytes each of a checkpoint's weights takes, as its config states it."""
 
 import re
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from p2p.errors import P2PError
 from p2p.shards.config import Config
 
 Part = Literal["attention", "mlp", "experts"]
@@ -12,6 +11,8 @@ Part = Literal["attention", "mlp", "experts"]
 # vLLM computes in 16 bits unless told otherwise, and narrows a float32 checkpoint.
 VALUE_BYTES = 2
 
+# With these, some modules have a scheme of their own.
+_OVERRIDES = ("expert_dtype", "store_dtype", "dynamic", "quantized_layers")
 _SKIP_LISTS = ("modules_to_not_convert", "ignored_layers", "ignore", "exclude_modules")
 # A skip list names modules, globs or patterns. These are only read, never run as patterns.
 _SKIPPED_LAYER = re.compile(r"layers\.([0-9]{1,6})\b")
@@ -33,17 +34,34 @@ class Precision:
         return self if self.unquantized.isdisjoint([(layer, part), (None, part)]) else Precision()
 
 
-def read_precision(config: Config, where: str) -> Precision:
-    stated = config.whole.get("quantization_config") or config.text.get("quantization_config")
-    if not stated:
-        return Precision()
+def quantization(config: Config) -> Any:
+    return config.whole.get("quantization_config") or config.text.get("quantization_config")
+
+
+def stated_precision(config: Config) -> Precision | None:
+    """None if the config names an unknown scheme, or several."""
+    stated = quantization(config)
     try:
-        return Precision(*_format(stated), _unquantized(stated))
+        if any(config.text.get(key) or (stated or {}).get(key) for key in _OVERRIDES):
+            return None
+        return Precision(*_format(stated), _unquantized(stated)) if stated else Precision()
     except (LookupError, TypeError, ValueError, AttributeError, OverflowError):
-        raise P2PError(
-            f'{where} has a "quantization_config" that the estimate cannot read. It knows fp8, '
-            "fbgemm_fp8, awq, gptq, compressed-tensors, modelopt, mxfp4 and bitsandbytes."
-        ) from None
+        return None
+
+
+def packed_bits(config: Config, part: Part) -> int:
+    """The bits of each weight in this part's 32-bit words. Four, unless the config says."""
+    stated = quantization(config)
+    try:
+        if "bits" in stated:
+            bits = stated["bits"]
+        else:
+            groups = stated["config_groups"].values()
+            fitting = (g for g in groups if ("experts" in str(g["targets"])) == (part == "experts"))
+            bits = next(fitting, next(iter(groups)))["weights"]["num_bits"]
+    except (LookupError, TypeError, AttributeError, StopIteration):
+        return 4
+    return bits if type(bits) is int and 0 < bits <= 16 else 4
 
 
 def _format(stated: dict[str, Any]) -> tuple[str, float, bool]:
@@ -51,7 +69,11 @@ def _format(stated: dict[str, Any]) -> tuple[str, float, bool]:
     if method in ("awq", "gptq"):
         return f"{stated['bits']}-bit {method.upper()}", _bits(stated, "bits"), False
     if method == "compressed-tensors":
-        group = [*stated["config_groups"].values()][0]  # noqa: RUF015
+        group, *others = stated["config_groups"].values()
+        if any(other["weights"] != group["weights"] for other in others):
+            raise ValueError(others)
+        if "Linear" not in group.get("targets", ["Linear"]):
+            raise ValueError(group)
         weights, inputs = group["weights"], group.get("input_activations") or {}
         is_fp8 = (weights.get("type"), weights["num_bits"]) == ("float", 8)
         name = "FP8" if is_fp8 else f"{weights['num_bits']}-bit"

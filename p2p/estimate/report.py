@@ -18,6 +18,7 @@ def as_values(deployment: Deployment, found: Estimate) -> dict[str, Any]:
         "version": FORMAT_VERSION,
         "parameters": model.parameters,
         "weights": model.precision.name,
+        "sizes_from": "config" if model.no_headers else "headers",
         "activation_bytes_per_token": round(model.activation_bytes(deployment.int8)),
         "fits": found.speed is not None,
         "layers": list(found.split),
@@ -100,6 +101,8 @@ def _why_not(deployment: Deployment, found: Estimate) -> str:
 def _notes(deployment: Deployment, found: Estimate) -> list[str]:
     model, load, devices = deployment.model, deployment.load, deployment.devices
     notes = []
+    if model.no_headers:
+        notes.append(f"sizes assume the usual layers for this config: {model.no_headers}.")
     if model.context and load.length > model.context:
         notes.append(f"these requests are longer than the model's {model.context:,} positions.")
     elif found.speed and any(s.kv_bytes(model.context or 0) > s.kv_room for s in found.stages):

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from p2p.estimate.devices import Device
-from p2p.estimate.model import Layer, Matrices, Model
+from p2p.estimate.matrices import Matrices
+from p2p.estimate.model import Layer, Model
 from p2p.estimate.precision import VALUE_BYTES
 from p2p.shards.files import GIB
 
@@ -56,8 +57,8 @@ class Stage:
     @cached_property
     def weight_bytes(self) -> float:
         inner = sum(n * part.size for layer, n in self._kinds.items() for part in layer.matrices)
-        tables = self.model.tables(self.layers.start == 0, self._is_last)
-        return inner + tables * self.model.head.size
+        outside = self.model.outside_layers(self.layers.start == 0, self._is_last)
+        return inner + sum(part.size for part in outside)
 
     @property
     def kv_room(self) -> float:

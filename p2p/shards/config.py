@@ -1,6 +1,6 @@
 """What a model's config.json says about its layers, in the spellings that models use."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from p2p.errors import P2PError
@@ -44,6 +44,28 @@ class Config:
             if isinstance(value, list | str) and len(value) == self.num_layers:
                 return [str(entry) for entry in value]
         return None
+
+    def of_layer(self, layer: int) -> "Config":
+        """The settings of one layer, where layers differ. With no attention it has no KV heads."""
+        own: dict[str, Any] = {}
+        if isinstance(listed := self.text.get("per_layer_config"), dict):
+            for key, value in listed.items():
+                if key.lstrip("0") == str(layer).lstrip("0") and isinstance(value, dict):
+                    own |= value
+        blocks = self.text.get("block_configs")
+        block = blocks[layer] if isinstance(blocks, list) and layer < len(blocks) else None
+        if isinstance(block, dict) and isinstance(attention := block.get("attention"), dict):
+            if attention.get("no_op") or attention.get("replace_with_linear"):
+                own["num_key_value_heads"] = 0
+            elif type(group := attention.get("n_heads_in_group")) is int and group > 0:
+                own["num_key_value_heads"] = (self.number("num_attention_heads") or 0) // group
+            elif heads := attention.get("num_key_value_heads"):
+                own["num_key_value_heads"] = heads
+        return replace(self, text=self.text | own) if own else self
+
+    @property
+    def attends(self) -> bool:
+        return self.text.get("num_key_value_heads") != 0
 
 
 def read_config(store: Store) -> Config:

@@ -39,6 +39,16 @@ class Layout:
         names = (" ".join(tensor.name for tensor in layer) for layer in self.layers)
         return frozenset(number for number, text in enumerate(names) if ".experts." in text)
 
+    @property
+    def head(self) -> list[Tensor]:
+        """Empty where the embeddings serve as the head, and no copy of them is stored."""
+        own = (tensor for tensor in self.last if not tensor.name.startswith(self.prefix))
+        return [t for t in own if _HEAD.search(t.name) and not _DRAFT_HEAD.search(t.name)]
+
+    @property
+    def everywhere_for_text(self) -> list[Tensor]:
+        return [tensor for tensor in self.everywhere if not _OTHER_SENSE.search(tensor.name)]
+
     def outside_layers(self, is_first: bool, is_last: bool) -> list[Tensor]:
         tensors = self.everywhere + self.first * is_first + self.last * is_last
         return list({tensor.name: tensor for tensor in tensors}.values())

@@ -169,19 +169,26 @@ def least_peak(
     return best[count][3]
 
 
-def kv_bytes_per_token(layout: Layout, config: Config, dtype: str, layers: range) -> int | None:
-    """The KV cache that one token takes in these layers; None if the config does not tell."""
+def _kv_values(config: Config) -> int | None:
+    """For one token in one layer."""
+    if not config.attends:
+        return 0
     heads = config.number("num_attention_heads", "n_head", "n_heads")
     if latent := config.number("kv_lora_rank"):
-        width = latent + (config.number("qk_rope_head_dim") or 0)
-    elif heads and (hidden := config.number("hidden_size", "n_embd", "d_model")):
+        return latent + (config.number("qk_rope_head_dim") or 0)
+    if heads and (hidden := config.number("hidden_size", "n_embd", "d_model")):
         kv_heads = config.number("num_key_value_heads", "multi_query_group_num", "num_kv_heads")
         if config.text.get("multi_query") and not config.text.get("new_decoder_architecture"):
             kv_heads = 1
-        width = 2 * (kv_heads or heads) * (config.number("head_dim") or hidden // heads)
-    else:
-        return None
+        return 2 * (kv_heads or heads) * (config.number("head_dim") or hidden // heads)
+    return None
 
+
+def kv_bytes_per_token(layout: Layout, config: Config, dtype: str, layers: range) -> int | None:
+    """The KV cache that one token takes in these layers; None if the config does not tell."""
+    values = {layer: _kv_values(config.of_layer(layer)) for layer in layers}
+    if None in values.values():
+        return None
     kinds = config.per_layer("layer_types", "layers_block_type", "hybrid_override_pattern")
 
     def has_cache(layer: int) -> bool:
@@ -192,5 +199,5 @@ def kv_bytes_per_token(layout: Layout, config: Config, dtype: str, layers: range
         return "A_log" not in names or ".self_attn." in names
 
     borrowers = kv_sources(config)
-    cached = sum(has_cache(layer) and layer not in borrowers for layer in layers)
-    return cached * width * (4 if dtype == "float32" else 2)
+    cached = (values[layer] or 0 for layer in layers if has_cache(layer) and layer not in borrowers)
+    return sum(cached) * (4 if dtype == "float32" else 2)

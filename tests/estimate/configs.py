@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from p2p.estimate.model import describe
+from p2p.estimate.model import from_config
 from p2p.shards.config import parse_config
 
 ROOT = Path(__file__).parents[2]
@@ -13,4 +13,4 @@ MIXTURE = QWEN | {"num_experts": 64, "num_experts_per_tok": 4, "moe_intermediate
 
 
 def model_of(config=QWEN, **changes):
-    return describe(parse_config(config | changes, "config.json"), "config.json")
+    return from_config(parse_config(config | changes, "config.json"), "config.json", "no weights")

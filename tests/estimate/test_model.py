@@ -3,7 +3,7 @@
 import pytest
 
 from p2p.estimate.devices import PRESETS, parse_gpus
-from p2p.estimate.model import read_model
+from p2p.estimate.reading import read_model
 from p2p.estimate.stage import Stage, Step
 from p2p.shards.cut import plan_cut
 from tests.estimate.configs import MIXTURE, QWEN, model_of
@@ -23,8 +23,9 @@ def whole(model, device=PRESETS["h100"]):
     return Stage(model, device, range(len(model.layers)))
 
 
-def test_each_stages_weights_and_kv_cache_match_a_real_checkpoints(smol):
-    plan, model = plan_cut(str(smol), [1] * 3), read_model(str(smol))
+@pytest.mark.parametrize("file", ["", "config.json"])
+def test_each_stages_weights_and_kv_cache_match_a_real_checkpoints(smol, file):
+    plan, model = plan_cut(str(smol), [1] * 3), read_model(str(smol / file))
     for real in map(plan.stage, range(3)):
         stage = Stage(model, PRESETS["h100"], real.layers)
         assert stage.weight_bytes == pytest.approx(real.weight_bytes, rel=0.001)
