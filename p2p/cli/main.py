@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from typing import Any, NoReturn
 
-from p2p import logs
+from p2p import logs, telemetry
 from p2p.errors import P2PError
 from p2p.settings_files import load_hub_variables
 
@@ -27,6 +27,7 @@ COMMANDS = {
     "bench": "measure a pipeline beside its baselines, over emulated links or real ones",
     "selftest": "compare a split run with an unsplit one on this machine",
     "doctor": "check this machine and, run on every rank, the links between them",
+    "srun": "run a command once on each node of this SLURM job, with all that the job has there",
     "roster": "make the roster and keys of a pipeline that spans sites",
     "id": "print the id and ticket that this machine's stage will have",
 }
@@ -45,8 +46,12 @@ def with_dashes(argv: Sequence[str]) -> list[str]:
 
 def program(argv: Sequence[str] | None = None) -> NoReturn:
     """`main`, as a whole process."""
-    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
-        sys.stdout.reconfigure(errors="backslashreplace")  # a login node's locale may be ASCII
+    if sys.getfilesystemencoding() == "ascii":
+        # Then no path, argument or line of a child's output could hold any other character.
+        os.environ["PYTHONUTF8"] = "1"
+        os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]])
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A locale may lack a character.
     code = main(argv)
     if code != 0:
         # Results are saved and links closed by now. vLLM's own teardown waits for the device,
@@ -72,6 +77,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _run(words: list[str]) -> None:
     load_hub_variables()
+    telemetry.turn_off()
     parser = argparse.ArgumentParser(prog="p2p", allow_abbrev=False)
     parser.add_argument("--version", action="version", version=version("p2p-vllm"))
     module = _add_commands(parser, COMMANDS, "p2p.cli", words)
