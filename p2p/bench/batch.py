@@ -14,10 +14,10 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from p2p.batch import progress
-from p2p.batch.worker.layout import Layout
 from p2p.bench.isolation import isolate
 from p2p.bench.models import fetch_model
 from p2p.cluster.replica import P2P
+from p2p.data.results.layout import Layout
 from p2p.errors import P2PError
 from p2p.settings import DEFAULT_MODEL
 

@@ -3,12 +3,15 @@
 import argparse
 import logging
 import time
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from p2p import logs
 from p2p.cli import flags, inputs
 from p2p.data.prompts import Request
+from p2p.data.results import model
 from p2p.data.results.writer import ResultWriter, print_requests
 from p2p.errors import P2PError
 from p2p.pipeline import launch, rank
@@ -42,11 +45,14 @@ def run(args: argparse.Namespace) -> None:
         _follow(args, settings)
         return
     requests, sampling = inputs.requests_from(args, settings)
+    sources = [*getattr(requests, "files", ()), *filter(None, [args.prompt_file])]
     if args.dry_run:
-        print_requests(requests, input_path=args.prompt_file)
+        print_requests(requests, inputs=sources)
         return
+    given = settings.model_dump(exclude_defaults=True) | sampling | {"model": settings.model}
+    find_origin = partial(model.of_pipeline, given)
     writer = ResultWriter(
-        requests, args.output_file, input_path=args.prompt_file, resume=args.resume
+        requests, args.output_file, find_origin, inputs=sources, resume=args.resume
     )
     if done := len(requests) - len(writer.pending):
         log.info("%d of %d prompts are already answered", done, len(requests))
@@ -58,7 +64,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _run(
-    settings: Settings, requests: list[Request], sampling: dict[str, Any], writer: ResultWriter
+    settings: Settings, requests: Sequence[Request], sampling: dict[str, Any], writer: ResultWriter
 ) -> int:
     with launch.lead(rank.generator, settings) as generator:
         ring = generator.ring
@@ -80,7 +86,7 @@ def _follow(args: argparse.Namespace, settings: Settings) -> None:
 
 def _record(
     generator: "Generator",
-    requests: list[Request],
+    requests: Sequence[Request],
     sampling: dict[str, Any],
     writer: ResultWriter,
     drain: Drain,
@@ -88,29 +94,30 @@ def _record(
     """Write the answers as they come, and report the rate. Returns how many were answered."""
     started = time.perf_counter()
     failed = prompt_tokens = tokens = 0
-    positions, elapsed_s = list(writer.pending), 1e-9
-    requests = [requests[position] for position in positions]
-    with logs.Progress(len(requests), "prompt") as progress:
-        for answer in generator.generate(requests, sampling, lambda: drain.signal is not None):
+    positions, elapsed_s = writer.pending, 1e-9
+    left = map(requests.__getitem__, positions)
+    with logs.Progress(len(positions), "prompt") as progress:
+        for answer in generator.generate(left, sampling, lambda: drain.signal is not None):
+            position = positions[answer.position]
             if answer.error is None:
                 writer.finish(
-                    positions[answer.position],
+                    position,
                     answer.completions,
                     prompt_tokens=answer.prompt_tokens,
                     prompt_logprobs=answer.prompt_logprobs,
                     prompt_token_id_logprobs=answer.prompt_token_id_logprobs,
                 )
             else:
-                writer.fail(positions[answer.position], answer.error)
+                writer.fail(position, answer.error)
                 failed += 1
                 if failed <= _ERRORS_SHOWN:
-                    log.warning("%s: %s", requests[answer.position].where, answer.error)
+                    log.warning("%s: %s", requests[position].where, answer.error)
             prompt_tokens += answer.prompt_tokens
             tokens += sum(len(completion.token_ids) for completion in answer.completions)
             elapsed_s = time.perf_counter() - started
             progress.advance(f"{tokens / elapsed_s:.1f} tokens/s")
     if failed:
-        log.warning("%d of %d prompts have an error record", failed, len(requests))
+        log.warning("%d of %d prompts have an error record", failed, len(positions))
     if ring := generator.ring:
         log.info("most steps in flight: %d", ring.most_in_flight)
         guessed, accepted = generator.guesses
@@ -126,4 +133,4 @@ def _record(
         "generated %d tokens from %d prompt tokens in %.1f s: %.1f tokens/s",
         *(tokens, prompt_tokens, elapsed_s, tokens / elapsed_s),
     )
-    return len(requests) - failed
+    return len(positions) - failed

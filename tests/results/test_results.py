@@ -14,15 +14,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from p2p.data.prompts import requests_from_texts
-from p2p.data.results.writer import Completion, ResultWriter
+from p2p.data.results import disk, ordered_store
+from p2p.data.results.writer import Completion
 from p2p.errors import P2PError
+from tests.results.writers import ORIGIN, ResultWriter
+from tests.support.serving import eventually
 
 REQUESTS = requests_from_texts(list("abcde"))
 PRELUDE = """
 import os, signal, sys
 from pathlib import Path
 from p2p.data.prompts import requests_from_texts
-from p2p.data.results.writer import Completion, ResultWriter, print_requests
+from p2p.data.results.writer import Completion, print_requests
+from tests.results.writers import ResultWriter
 from p2p.errors import P2PError
 requests = requests_from_texts(list("abcde"))
 def finish(writer, *positions, text="x"):
@@ -54,7 +58,7 @@ def ids(path):
 
 
 def names(path):
-    return sorted(each.name for each in path.parent.iterdir())
+    return sorted(each.name for each in path.parent.iterdir() if each.suffix != ".origin")
 
 
 def run(body, *args, **options):
@@ -88,6 +92,7 @@ def test_each_completion_and_each_failure_is_one_record(read, out):
         "prompt_logprobs": [None, None],
         "prompt_token_id_logprobs": [[-0.5]],
         "extra": {"answer": 4},
+        "origin": ORIGIN.id,
         "n": 2,
         "version": 1,
     }
@@ -129,6 +134,7 @@ def test_sigkill_loses_nothing_and_neither_does_the_next_run(out):
         "out.jsonl.1": [0],
         "out.jsonl.1.pending": [4, 2],
     }
+    assert Path(f"{out}.1.origin").exists()
 
 
 def test_an_earlier_file_is_untouched_until_a_result_and_then_kept(out, caplog):
@@ -161,20 +167,20 @@ def test_no_name_of_the_input_can_be_the_output(tmp_path, name):
     (tmp_path / "soft").symlink_to(source)
     (tmp_path / "hard").hardlink_to(source)
     with pytest.raises(P2PError, match="is the prompt file"):
-        ResultWriter(REQUESTS, tmp_path / name, input_path=str(source))
+        ResultWriter(REQUESTS, tmp_path / name, inputs=[source])
     assert source.read_text() == "a\n"
 
 
 def test_a_redirection_cannot_make_the_input_the_output(out):
     out.write_text("a\n")
     with out.open() as source, out.open("a") as sink:
-        piped_in = run("ResultWriter([], Path(sys.argv[1]), input_path='-')", out, stdin=source)
-        piped_out = run("ResultWriter([], None, input_path=sys.argv[1])", out, stdout=sink)
+        piped_in = run("ResultWriter([], Path(sys.argv[1]), inputs=['-'])", out, stdin=source)
+        piped_out = run("ResultWriter([], None, inputs=sys.argv[1:])", out, stdout=sink)
     assert b"is the prompt file" in piped_in.stderr
     assert b"standard output is the prompt file" in piped_out.stderr
 
 
-@pytest.mark.parametrize(("name", "cause"), [("no/out", "Create its folder"), ("", "directory")])
+@pytest.mark.parametrize(("name", "cause"), [("/proc/no/out", "No such"), ("", "directory")])
 def test_an_output_that_cannot_be_written_is_refused_at_once(tmp_path, name, cause):
     with pytest.raises(P2PError, match=cause):
         ResultWriter(REQUESTS, tmp_path / name)
@@ -185,6 +191,24 @@ def test_two_runs_cannot_share_an_output(out):
         ResultWriter(REQUESTS, out)
 
 
+def test_results_reach_the_disk_while_the_run_goes_on(out, monkeypatch):
+    synced = set()
+    monkeypatch.setattr(disk, "SYNC_EVERY_S", 0.01)
+    monkeypatch.setattr(disk.Appender, "sync", lambda self: synced.add(self.path.name))
+    with ResultWriter(REQUESTS, out) as writer:
+        finish(writer, 0, 2)
+        eventually(lambda: synced == {"out.jsonl", "out.jsonl.pending"})
+
+
+def test_the_journal_is_emptied_only_when_nothing_in_it_waits(out, monkeypatch):
+    monkeypatch.setattr(ordered_store, "_JOURNAL_BYTES", 1)
+    with ResultWriter(REQUESTS, out) as writer:
+        finish(writer, 1, 3, 0)
+        assert ids(Path(f"{out}.pending")) == [1, 3]
+        finish(writer, 2)
+        assert (ids(out), ids(Path(f"{out}.pending"))) == ([0, 1, 2, 3], [])
+
+
 def test_a_second_result_for_one_request_is_a_bug(out):
     with ResultWriter(REQUESTS, out) as writer, pytest.raises(ValueError, match="already"):
         finish(writer, 1, 1)
@@ -193,12 +217,12 @@ def test_a_second_result_for_one_request_is_a_bug(out):
 def test_a_file_that_cannot_grow_keeps_whole_lines_and_the_pending_results(out):
     body = """
         import resource
-        resource.setrlimit(resource.RLIMIT_FSIZE, (400, 400))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (450, 450))
         with ResultWriter(requests, Path(sys.argv[1])) as writer:
             finish(writer, 4, 0, 1, 2)
     """
     [message] = run(body, out).stderr.decode().splitlines()
-    assert message.startswith(f"cannot write results to {out}: File too large. Free some space")
+    assert message.startswith(f"cannot write {out}: File too large. Free some space")
     assert (ids(out), ids(Path(f"{out}.pending"))) == ([0, 1], [4])
 
 

@@ -1,13 +1,17 @@
 import itertools
 import json
 import os
+import shutil
 from pathlib import Path
 
 import pytest
 
 from p2p.data.prompts import requests_from_texts
-from p2p.data.results.writer import Completion, ResultWriter
+from p2p.data.results import disk
+from p2p.data.results.origin import Origin
+from p2p.data.results.writer import Completion
 from p2p.errors import P2PError
+from tests.results.writers import ORIGIN, ResultWriter
 
 REQUESTS = requests_from_texts(["a", "日本", "c", "d", "e"])
 # As with --n on the command line, the rows do not say how many completions they get.
@@ -28,11 +32,11 @@ def resume(out, text="é"):
     """Runs to the end, last request first. Returns what had to be run."""
     with ResultWriter(REQUESTS, out, resume=True) as writer:
         finish(writer, *reversed(writer.pending), text=text)
-    return writer.pending
+    return list(writer.pending)
 
 
 def contents(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
+    return {path.name: path.read_bytes() for path in folder.iterdir() if path.suffix != ".origin"}
 
 
 @pytest.fixture(autouse=True)
@@ -72,57 +76,46 @@ def test_a_request_that_lacks_a_line_is_redone_whole_and_never_mixed(out, whole)
     assert texts == ["é", *["new"] * 6, "é"]
 
 
-class Killed(BaseException):
-    pass
+def kills(out, finished):
+    """What a kill at each moment of a resumed run would leave, with what had finished by then."""
+    left, finished = [], set(finished)
 
+    def copy():
+        folder = out.parent.with_name(f"{out.parent.name}-{len(left)}")
+        shutil.copytree(out.parent, folder, ignore=shutil.ignore_patterns("*.lock*"))
+        left.append((folder / out.name, set(finished)))
 
-def run_until_killed(out, calls, finished):
-    """Stops the disk in the middle of its call number `calls`. Returns whether it came to that."""
-    left = itertools.count(calls, -1)
+    def after_a_copy(change):
+        return lambda *args: (copy(), change(*args))[1]
 
-    def mortal(real, is_write=False):
-        def call(*args):
-            if (remaining := next(left)) > 0:
-                return real(*args)
-            if is_write and remaining == 0:
-                real(args[0], args[1][: len(args[1]) * 2 // 3], args[2])
-            raise Killed
-
-        return call
+    def add_in_two(file, line, add=disk.Appender.add):
+        for piece in (line[: len(line) * 2 // 3], line[len(line) * 2 // 3 :]):
+            copy()
+            add(file, piece)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(os, "pwrite", mortal(os.pwrite, is_write=True))
-        for name in ("ftruncate", "truncate", "unlink"):
-            patch.setattr(os, name, mortal(getattr(os, name)))
-        writer = ResultWriter(REQUESTS, out, resume=True)
-        assert not finished & set(writer.pending)
-        try:
-            with writer:
-                for position in sorted(writer.pending, key=[2, 0, 4, 3, 1].index):
-                    finish(writer, position)
-                    finished.add(position)
-        except Killed:
-            for file in (writer._output._file, writer._output._pending):
-                if file is not None and Path(f"/proc/self/fd/{file}").exists():
-                    os.close(file)
-            return True
-    return False
+        patch.setattr(disk.Appender, "add", add_in_two)
+        patch.setattr(os, "truncate", after_a_copy(os.truncate))
+        patch.setattr(Path, "replace", after_a_copy(Path.replace))
+        with ResultWriter(REQUESTS, out, resume=True) as writer:
+            assert not finished & set(writer.pending)
+            for position in sorted(writer.pending, key=[2, 0, 4, 3, 1].index):
+                finish(writer, position)
+                finished.add(position)
+            copy()
+    return left
 
 
-@pytest.mark.parametrize("has_gaps", [False, True])
-def test_two_kills_at_any_moments_lose_nothing(tmp_path, whole, has_gaps):
-    for first, second in itertools.product(range(14), repeat=2):
-        out = tmp_path / f"{first}-{second}" / "out.jsonl"
-        out.parent.mkdir()
-        finished = {2, 3} if has_gaps else set()
-        with ResultWriter(REQUESTS, out) as writer:
-            finish(writer, *finished)
-        was_killed = run_until_killed(out, first, finished)
-        assert first < 13 or not was_killed, "the kills must reach the run's end"
-        assert first > 0 or was_killed
-        run_until_killed(out, second, finished)
-        assert not finished & set(resume(out))
-        assert contents(out.parent) == {out.name: whole}
+@pytest.mark.parametrize("finished", [set(), {2, 3}])
+def test_two_kills_at_any_moments_lose_nothing(tmp_path, whole, finished):
+    out = tmp_path / "run" / "out.jsonl"
+    with ResultWriter(REQUESTS, out) as writer:
+        finish(writer, *finished)
+    twice = [each for once in kills(out, finished) for each in kills(*once)]
+    assert len(twice) > 100
+    for path, done in twice:
+        assert not done & set(resume(path))
+        assert contents(path.parent) == {path.name: whole}
 
 
 def test_errors_are_tried_again_and_stay_until_there_is_a_new_result(out, whole):
@@ -131,7 +124,7 @@ def test_errors_are_tried_again_and_stay_until_there_is_a_new_result(out, whole)
         finish(writer, 0, 2, 4)
     before = contents(out.parent)
     with ResultWriter(REQUESTS, out, resume=True) as writer:
-        assert writer.pending == [1, 3]
+        assert list(writer.pending) == [1, 3]
         with pytest.raises(ValueError, match="already"):
             finish(writer, 2)
     assert contents(out.parent) == before
@@ -171,6 +164,7 @@ def test_a_file_that_another_program_saved_is_put_right(out, whole, saved):
         (lambda data: data + data.replace(b"stop", b"length"), "line 9: .* in .* line 1"),
         (lambda data: data[:20] + b"\n" + data, "line 1: not a result"),
         (lambda data: data.replace(b"\n", b"\r"), "line 1: not a result"),
+        (lambda data: data.replace(b"\n", b""), "line 1: not a result"),
         (lambda data: data.decode().encode("utf-16"), "line 1: .* UTF-8"),
         (lambda data: b'{"id": 0, "prompt": "a"}', "line 1: not a result"),
         (lambda data: b"my notes", "line 1: not a result"),
@@ -190,9 +184,53 @@ def test_a_row_that_has_changed_is_refused(read, out, key, change):
     with ResultWriter(read([row]), out) as writer:
         finish(writer, 0)
     with ResultWriter(read([row]), out, resume=True) as writer:
-        assert writer.pending == []
+        assert list(writer.pending) == []
     with pytest.raises(P2PError, match=f'differs from p.jsonl line 1 in "{key}"'):
         ResultWriter(read([row | change]), out, resume=True)
+
+
+def test_another_origin_is_refused_by_name_and_without_its_record_too(out):
+    other = Origin({"model's weights": "1" * 16}, {"--temperature": "0.7"})
+    with ResultWriter(REQUESTS, out) as writer:
+        finish(writer, 0, 2)
+    before = contents(out.parent)
+    named = r"the model's weights and --temperature \(from 0 to 0.7\) changed"
+    with pytest.raises(P2PError, match=named):
+        ResultWriter(REQUESTS, out, other, resume=True)
+    Path(f"{out}.origin").unlink()
+    with pytest.raises(P2PError, match=r"another model.*out.jsonl.origin would say which"):
+        ResultWriter(REQUESTS, out, other, resume=True)
+    assert contents(out.parent) == before
+    assert resume(out) == [1, 3, 4]
+
+
+def test_what_only_a_later_run_knows_of_the_model_binds_the_next(out):
+    def run(position, **facts):
+        with ResultWriter(REQUESTS, out, ORIGIN.knowing(facts), resume=True) as writer:
+            finish(writer, position)
+
+    run(0)
+    run(1, template="one")
+    run(2)
+    with pytest.raises(P2PError, match=r"the template \(from one to two\)"):
+        run(3, template="two")
+
+
+def test_error_records_alone_bind_nothing(read, out):
+    with ResultWriter(read([{"prompt": "far too long"}]), out) as writer:
+        writer.fail(0, "too long")
+    for _ in range(2):
+        with ResultWriter(read([{"prompt": "short"}]), out, Origin({}, {}), resume=True) as writer:
+            finish(writer, *writer.pending)
+    assert json.loads(out.read_text())["prompt"] == "short"
+
+
+@pytest.mark.parametrize(("then", "now"), [({}, {"seed": 1}), ({"seed": 1}, {"seed": 2})])
+def test_a_row_whose_own_sampling_values_changed_is_refused(read, out, then, now):
+    with ResultWriter(read([{"prompt": "a"} | then]), out) as writer:
+        finish(writer, 0)
+    with pytest.raises(P2PError, match=r"other sampling values than p\.jsonl line 1"):
+        ResultWriter(read([{"prompt": "a"} | now]), out, resume=True)
 
 
 @pytest.mark.parametrize("path", [None, Path("-"), Path("/dev/null")])

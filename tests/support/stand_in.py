@@ -40,6 +40,7 @@ class Behaviour:
     hang_after: int = -1  # requests; later ones get no answer
     fail_after: int = -1  # requests; later ones get 500
     die_after: int = -1  # requests; then the process prints an error and exits
+    busy_until: int = 0  # requests; these get 429
     retry_after: str = "0.05"
     key: str = ""  # what clients must send; as a command, VLLM_API_KEY by default
     log: str = ""  # a file that gets each request's body as a line
@@ -127,7 +128,7 @@ class StandIn:
         await asyncio.sleep(how.delay_s + float(asks.get("sleep", 0)))
         if 0 <= how.fail_after < number or self._tries[prompt] <= int(asks.get("flaky", 0)):
             return _error(500, "the stand-in failed")
-        if self._tries[prompt] <= int(asks.get("busy", 0)):
+        if number <= how.busy_until or self._tries[prompt] <= int(asks.get("busy", 0)):
             return _error(429, "the stand-in is busy", {"Retry-After": how.retry_after})
         if "status" in asks:
             return _error(int(asks["status"]), f"the stand-in refuses request {number}")

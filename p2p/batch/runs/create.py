@@ -51,8 +51,8 @@ def _fill(run: Run, config: Config) -> None:
     rows = Rows(run.data(config), run.index_file)
     parts = config.num_data_shards or config.num_inference_servers
     run.record.rows = [rows.count(part, parts) for part in range(parts)]
-    run.record.fixed = fixed.digests(config, rows)
+    origin = fixed.origin(run, config, rows)
     if run.record.num_samples:
         rows.save_sample(run.folder / SAMPLE_FILE)
     fixed.claim_output(run, config)
-    run.save()  # last, since it makes the folder a run
+    run.save(origin)  # last, since it makes the folder a run

@@ -13,7 +13,8 @@ import msgspec
 from p2p.batch.runs import fixed, tables
 from p2p.batch.runs.config import Config
 from p2p.batch.runs.folder import Run
-from p2p.batch.worker import results
+from p2p.data.results import parts
+from p2p.data.results.responses import Result
 from p2p.data.rows import Rows
 from p2p.errors import P2PError
 from p2p.shards.files import disk_errors
@@ -40,8 +41,9 @@ def export(run: Run, path: Path, kind: Format) -> Exported:
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{secrets.token_hex(8)}.tmp")
     sorting = draft.with_suffix(".sqlite")
+    unlocked = f"{sorting.as_uri()}?nolock=1"  # It is ours alone, and clusters may have no locks.
     try:
-        with config.as_in_a_job(), closing(sqlite3.connect(sorting)) as answers:
+        with config.as_in_a_job(), closing(sqlite3.connect(unlocked, uri=True)) as answers:
             rows = fixed.unchanged_input(run, config)
             succeeded, failed = _gather(run, config, answers)
             write = tables.write_parquet if kind == "parquet" else tables.write_jsonl
@@ -65,19 +67,19 @@ def _gather(run: Run, config: Config, answers: sqlite3.Connection) -> tuple[int,
         CREATE TABLE answers (position INTEGER PRIMARY KEY, failed INTEGER, added BLOB);
         """
     )
-    folder, parts = run.output_folder(config), len(run.parts)
+    folder, count = run.output_folder(config), len(run.parts)
     found = (
         (result.index, result.error is not None, msgspec.json.encode(_added(result)))
         for part in run.parts
-        for result in results.read(folder, config.output_format, part, parts)
+        for result in parts.read(folder, config.output_format, part, count)
     )
     with answers:
         answers.executemany("INSERT OR REPLACE INTO answers VALUES (?, ?, ?)", found)
-    count, failed = answers.execute("SELECT count(*), total(failed) FROM answers").fetchone()
-    return count - int(failed), int(failed)
+    rows, failed = answers.execute("SELECT count(*), total(failed) FROM answers").fetchone()
+    return rows - int(failed), int(failed)
 
 
-def _added(result: results.Result) -> dict[str, Any]:
+def _added(result: Result) -> dict[str, Any]:
     """Another server's response may have any shape."""
     choice = _at(_at(result.response, "choices", list), 0, dict)
     text = _at(_at(choice, "message", dict), "content", str)

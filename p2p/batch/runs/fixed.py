@@ -1,31 +1,36 @@
 """What may not change once a run is created, since its answers must belong together."""
 
 import hashlib
+import os
+from dataclasses import replace
 from pathlib import Path
 
 from p2p import files
+from p2p.batch import origin as origins
 from p2p.batch.runs import model, server_flags
 from p2p.batch.runs.config import Config
 from p2p.batch.runs.folder import RECORD_FILE, Run
+from p2p.data.results.origin import Origin, warn_unrecorded
 from p2p.data.rows import Rows
 from p2p.errors import P2PError
 
-# A server's flags that make it another model, or give it another prompt.
-_FLAGS = ("revision", "tokenizer", "tokenizer_revision", "chat_template", "quantization")
 _OWNER_FILE = ".run"  # readers of Parquet skip a name with a dot in front
+_VERSION_1_FLAGS = ("revision", "tokenizer", "tokenizer_revision", "chat_template", "quantization")
 
 
-def digests(config: Config, rows: Rows) -> dict[str, str]:
-    """By what the user would call each. A server that could not start is refused."""
+def origin(run: Run, config: Config, rows: Rows) -> Origin:
+    """A server that could not start is refused."""
     server_flags.check(config)
-    flags = server_flags.given(config)
-    values = {f"server's {name.replace('_', '-')}": flags.get(name) for name in _FLAGS}
-    if "model" in flags:
-        values["server's model"] = flags["model"]
     if config.is_own_pipeline:
-        values["model's weights"] = model.inspect(config).fingerprint
-    hashed = {name: hashlib.sha256(repr(v).encode()).hexdigest()[:16] for name, v in values.items()}
-    return rows.fingerprint() | hashed | {"output_format": config.output_format}
+        model.inspect(config)
+    before = dict(os.environ)
+    os.environ.update({name: value for name, value in config.env_vars.items() if value})
+    try:
+        found = origins.of_job(run.job(config, 0), rows)
+    finally:
+        os.environ.clear()
+        os.environ.update(before)
+    return found.knowing({"output_format": config.output_format})
 
 
 def unchanged_rows(run: Run, config: Config) -> Rows:
@@ -37,26 +42,35 @@ def unchanged_rows(run: Run, config: Config) -> Rows:
         )
     _check_output(run, config)
     rows = Rows(run.data(config), run.index_file)
-    _refuse_changes(run, rows.fingerprint())  # first, or a new model would only be called missing
-    _refuse_changes(run, digests(config, rows))
+    otherwise = f"create another run. {origins.misreading(rows, run.origin)}"
+    # First, or another model that is not here would only be called missing.
+    run.origin.resumed_by(Origin(rows.fingerprint()), run.folder, otherwise)
+    is_version_1 = run.origin.settings is None
+    older = _in_version_1(config) if is_version_1 else {}
+    kept = run.origin.resumed_by(origin(run, config, rows), run.folder, otherwise, older)
+    if is_version_1:
+        warn_unrecorded(run.folder)
+        run.save(kept)
     return rows
 
 
 def unchanged_input(run: Run, config: Config) -> Rows:
-    """For reading the run's results, which needs no model."""
+    """For reading the run's results, which needs no model and sends no request."""
     _check_output(run, config)
-    rows = Rows(run.data(config), run.index_file)
+    rows = Rows(replace(run.data(config), request_values={}), run.index_file)
     now = {"input": rows.fingerprint()["input"], "output_format": config.output_format}
-    _refuse_changes(run, now)
+    run.origin.resumed_by(Origin(now), run.folder, "create another run")
     return rows
 
 
-def _refuse_changes(run: Run, now: dict[str, str]) -> None:
-    if changed := [name for name, then in run.record.fixed.items() if now.get(name, then) != then]:
-        raise P2PError(
-            f"the {' and the '.join(changed)} changed since {run.folder} was created, and a run's "
-            "answers must belong together. Undo that, or create another run."
-        )
+def _in_version_1(config: Config) -> dict[str, str]:
+    flags = server_flags.given(config)
+    values = {f"server's {name.replace('_', '-')}": flags.get(name) for name in _VERSION_1_FLAGS}
+    if "model" in flags:
+        values["server's model"] = flags["model"]
+    if config.is_own_pipeline:
+        values["model's weights"] = model.inspect(config).fingerprint
+    return {name: hashlib.sha256(repr(v).encode()).hexdigest()[:16] for name, v in values.items()}
 
 
 def _check_output(run: Run, config: Config) -> None:

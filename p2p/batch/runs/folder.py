@@ -1,43 +1,45 @@
 """A run's folder: what lies where, and the record that `create` leaves in it."""
 
+import errno
 import hashlib
+import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
 import msgspec
-from filelock import FileLock, Timeout
 
 from p2p import files
 from p2p.batch import progress
 from p2p.batch.job import Job
 from p2p.batch.runs import config as configs
 from p2p.batch.runs.config import UDF_FILE, Config
+from p2p.data.results.origin import Origin
 from p2p.data.spec import Data
 from p2p.errors import P2PError
-from p2p.logs import log
+from p2p.locks import Lock
 
-VERSION = 1
+VERSION = 2
+_SETBACKS_VERSION = 1
 CONFIG_FILE = "config.yaml"
 RECORD_FILE = "run.json"
 
 
-class Stored(msgspec.Struct, kw_only=True):
+class Record(msgspec.Struct, kw_only=True):
     version: int = VERSION
-
-
-class Record(Stored):
     base: str  # where the config's relative paths start
     num_samples: int | None
     sample_seed: int
     rows: list[int] = []  # of each part
-    fixed: dict[str, str] = {}  # a digest of each thing that may not change
+    origin: Origin | None = None
+    fixed: dict[str, str] = {}  # what version 1 has in place of an origin
 
 
-class Setbacks(Stored):
+class Setbacks(msgspec.Struct, kw_only=True):
     """A part's jobs that ended badly, since it was submitted or last worked to a time limit."""
 
+    version: int = _SETBACKS_VERSION
     count: int = 0
     cause: str | None = None
 
@@ -60,7 +62,12 @@ class Run:
             raise P2PError(f"{folder} is not a run's folder. Make one with `p2p batch create`.")
         return cls(folder, record)
 
-    def save(self) -> None:
+    @property
+    def origin(self) -> Origin:
+        return self.record.origin or Origin(self.record.fixed)
+
+    def save(self, origin: Origin) -> None:
+        self.record = msgspec.structs.replace(self.record, version=VERSION, origin=origin, fixed={})
         files.write_record(self.folder / RECORD_FILE, self.record)
 
     def make_folders(self) -> None:
@@ -117,7 +124,8 @@ class Run:
         return progress.read(self.progress_file(part))
 
     def setbacks(self, part: int) -> Setbacks:
-        return files.read_record(self._setbacks_file(part), Setbacks, VERSION) or Setbacks()
+        found = files.read_record(self._setbacks_file(part), Setbacks, _SETBACKS_VERSION)
+        return found or Setbacks()
 
     def note_setbacks(self, part: int, setbacks: Setbacks) -> None:
         files.write_record(self._setbacks_file(part), setbacks)
@@ -131,19 +139,15 @@ class Run:
     @contextmanager
     def alone(self) -> Iterator[None]:
         """One `submit` or `cancel` at a time. The lock ends with its process."""
-        lock = FileLock(self.folder / ".lock")
-        try:
+        path, waiting = self.folder / ".lock", "waiting for another submit or cancel of this run"
+        with ExitStack() as held:
             try:
-                lock.acquire(timeout=0)
-            except Timeout:
-                log.info("waiting for another submit or cancel of this run")
-                lock.acquire()
-        except OSError as error:
-            raise P2PError(f"cannot lock {lock.lock_file}: {error.strerror}.") from None
-        try:
+                held.enter_context(Lock(path, math.inf, waiting))
+            except OSError as error:
+                # With no room, no submit can work, and a cancel is what is wanted most.
+                if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                    raise P2PError(f"cannot lock {path}: {error.strerror}.") from None
             yield
-        finally:
-            lock.release()
 
 
 def part_name(part: int) -> str:

@@ -15,11 +15,11 @@ import uvloop
 from p2p import logs
 from p2p.batch.worker.client import Client
 from p2p.batch.worker.part import Part
-from p2p.batch.worker.records import Result
 from p2p.batch.worker.sender import Sender, ServerFault
 from p2p.batch.worker.server import Server
 from p2p.batch.worker.stop import Stop
 from p2p.batch.worker.tracking import Tracker
+from p2p.data.results.responses import Result
 
 log = logging.getLogger(__name__)
 

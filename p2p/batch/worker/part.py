@@ -10,17 +10,19 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
+from p2p.batch import origin
 from p2p.batch.job import Job
-from p2p.batch.worker import disk, manifest
-from p2p.batch.worker.claim import Claim
-from p2p.batch.worker.jsonl_store import JsonlStore
-from p2p.batch.worker.layout import Layout
-from p2p.batch.worker.records import Result
 from p2p.batch.worker.report import Report
+from p2p.data.results import disk, manifest
+from p2p.data.results.jsonl_store import JsonlStore
+from p2p.data.results.layout import Layout
+from p2p.data.results.origin import FINGERPRINT_PREFIX, Origin, digest
+from p2p.data.results.responses import Result
 from p2p.data.rows import Row, Rows
+from p2p.locks import Lock
 
 if TYPE_CHECKING:
-    from p2p.batch.worker.parquet_store import ParquetStore
+    from p2p.data.results.parquet_store import ParquetStore
 
 log = logging.getLogger(__name__)
 
@@ -28,14 +30,15 @@ LARGE_INPUT_BYTES = 64 * 2**20
 
 
 class Part:
-    def __init__(self, job: Job, layout: Layout, rows: Rows, claim: Claim) -> None:
-        self.job, self.layout, self._rows, self._claim = job, layout, rows, claim
+    def __init__(self, job: Job, layout: Layout, rows: Rows, lock: Lock) -> None:
+        self.job, self.layout, self._rows, self._lock = job, layout, rows, lock
         self._share = (0, 1) if job.replicate else (job.part, job.parts)
         self.report = Report(job, layout)
         self.report.progress.rows = self._total = rows.count(*self._share)
         self._store = _store(layout, rows.id_type)
         self._recovered: int | None = None  # rows, once all have been counted
         self._fault: Exception | None = None
+        self._origin, self._fingerprint = Origin(), ""
 
     @property
     def rows_left(self) -> int:
@@ -56,7 +59,7 @@ class Part:
 
     def begin(self) -> None:
         """Binds the folder to this job. Up to here, a mistyped model costs no folder."""
-        manifest.keep(self.layout, manifest.of(self.job, self._rows))
+        self._origin = origin.keep(self.job, self._rows, self.layout)
         if self.job.part == 0:
             sample = self.layout.beside_results("input_sampled.jsonl")
             if self.job.data.num_samples and not sample.exists():
@@ -65,14 +68,23 @@ class Part:
                 self._keep_input(Path(self.job.data.path).expanduser())
 
     def add(self, result: Result) -> None:
-        self._claim.check()
+        self._lock.check()
+        if result.response:
+            self._check_server(result.response.get("system_fingerprint"))
         self._store.add(result)
         self.report.take(result)
+
+    def _check_server(self, fingerprint: object) -> None:
+        """Our servers say what they answer from. Others' fingerprints change for many reasons."""
+        if fingerprint != self._fingerprint and str(fingerprint).startswith(FINGERPRINT_PREFIX):
+            self._fingerprint = str(fingerprint)
+            facts = {"server's model or settings": digest(fingerprint)}
+            manifest.keep(self.layout, self._origin.knowing(facts), {})
 
     def checkpoint(self) -> None:
         """Another thread may call this while results are added."""
         try:
-            self._claim.check()
+            self._lock.check()
             self._store.checkpoint()
             self.report.save(self.report.progress)
         except Exception as error:
@@ -80,7 +92,7 @@ class Part:
             raise
 
     def close(self) -> None:
-        self._claim.check()
+        self._lock.check()
         self._store.close()
         if self._fault:
             raise self._fault
@@ -121,6 +133,6 @@ class Part:
 def _store(layout: Layout, id_type: type) -> "JsonlStore | ParquetStore":
     if layout.format == "jsonl":
         return JsonlStore(layout)
-    from p2p.batch.worker.parquet_store import ParquetStore
+    from p2p.data.results.parquet_store import ParquetStore
 
     return ParquetStore(layout, id_type)

@@ -16,12 +16,12 @@ from p2p import files
 from p2p.batch import progress
 from p2p.batch.job import Job
 from p2p.batch.progress import MAX_CAUSES, Cause, Progress
-from p2p.batch.worker.layout import Layout
-from p2p.batch.worker.manifest import VERSION
-from p2p.batch.worker.records import Result, Seen
 from p2p.batch.worker.sender import seed_of
+from p2p.data.results.layout import Layout
+from p2p.data.results.responses import Result, Seen
 from p2p.errors import P2PError
 
+_METADATA_VERSION = 1
 _MAX_HISTORY = 200
 _LATELY_S = 120
 _OTHER_CAUSES = "other causes"
@@ -109,7 +109,7 @@ class Report:
         ]
         started_at, updated_at = times or (None, None)
         return {
-            "version": VERSION,
+            "version": _METADATA_VERSION,
             "p2p_vllm": version("p2p-vllm"),
             "state": now.state,
             "model": job.data.model,

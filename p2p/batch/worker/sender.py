@@ -7,6 +7,7 @@ import resource
 import time
 import zlib
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import msgspec
@@ -14,9 +15,9 @@ import msgspec
 from p2p.batch.job import Job
 from p2p.batch.worker import tokens
 from p2p.batch.worker.client import Client, Reply, Verdict
-from p2p.batch.worker.records import Result, failure
 from p2p.batch.worker.stop import Stop
 from p2p.data.escaping import printable
+from p2p.data.results.responses import Response, Result, failure
 from p2p.data.rows import Row
 from p2p.errors import P2PError
 
@@ -24,6 +25,7 @@ log = logging.getLogger(__name__)
 
 FIRST_BACKOFF_S = 1.0
 _LONGEST_BACKOFF_S = 30
+QUOTA_WINDOW_S = 65.0  # Quotas are counted by the minute.
 _SPARE_FILES = 128
 _SHOWN_FAILURES = 10
 _SEEDS = 2**31
@@ -56,7 +58,7 @@ class Sender:
         self._limits, self._model, self._seed = job.limits, job.data.model, seed_of(job)
         self._client, self._tokenizer, self._stop, self._keep = client, tokenizer, stop, keep
         self._failures_in_a_row = self._failures_shown = 0
-        self._answered_at = time.monotonic()
+        self._answered_at = self._row_answered_at = time.monotonic()
 
     async def send(self, rows: Iterator[Row], connections: int) -> None:
         """Returns when all have a result, or after a signal when no request is open."""
@@ -82,10 +84,14 @@ class Sender:
         data = msgspec.json.encode(self._seeded(row.body, row.index))
         while reply := await self._with_retries(row.path, data):
             if reply.verdict is Verdict.ANSWERED:
+                self._row_answered_at = time.monotonic()
                 counts = await tokens.count(reply.body, self._tokenizer)
                 return Result(row.index, row.id, reply.body, None, counts)
             if reply.verdict is Verdict.REFUSED or await self._server_works(row.path):
-                return failure(row.index, row.id, reply.code, reply.message, reply.status)
+                said = Response(reply.status, reply.request_id or None, reply.body)
+                return failure(
+                    row.index, row.id, reply.code, reply.message, said if reply.status else None
+                )
             self._failures_in_a_row += 1
             if self._failures_in_a_row >= self._limits.consecutive_failures:
                 count = self._failures_in_a_row
@@ -101,9 +107,11 @@ class Sender:
 
     async def _server_works(self, path: str) -> bool:
         """A row is blamed only by a server that can answer the simplest request."""
-        data = msgspec.json.encode(_PROBES[path] | {"model": self._model, "max_tokens": 1})
-        reply = await self._when_free(path, data)
+        reply = await self._when_free(path, self._probe(path))
         return reply is not None and reply.verdict in (Verdict.ANSWERED, Verdict.REFUSED)
+
+    def _probe(self, path: str) -> bytes:
+        return msgspec.json.encode(_PROBES[path] | {"model": self._model, "max_tokens": 1})
 
     async def _with_retries(self, path: str, data: bytes) -> Reply | None:
         """None after a signal."""
@@ -123,20 +131,36 @@ class Sender:
         return reply
 
     async def _when_free(self, path: str, data: bytes) -> Reply | None:
-        """A busy server uses up no retries."""
-        tries = 0
+        """A busy server uses up no retries.
+
+        A request can be larger than a whole quota. It is taken to be so when the quota has been
+        left alone for a window, and the server still turns it away, twice, yet takes a small one.
+        """
+        tries, strikes, began_at = 0, 0, time.monotonic()
+        patience_s = self._limits.request_timeout_s
         while not self._stop.signal:
-            reply = await self._client.post(path, data)
-            if reply.verdict in (Verdict.ANSWERED, Verdict.REFUSED):
-                self._failures_in_a_row, self._answered_at = 0, time.monotonic()
+            reply = await self._post(path, data)
             if reply.verdict is not Verdict.BUSY:
                 return reply
-            patience_s = self._limits.request_timeout_s
+            unused_s = time.monotonic() - max(began_at, self._row_answered_at)
+            if reply.status != 429 or unused_s < min(QUOTA_WINDOW_S, patience_s / 2):
+                strikes = 0
+            elif (await self._post(path, self._probe(path))).verdict is Verdict.ANSWERED:
+                if (strikes := strikes + 1) == 2:
+                    return replace(reply, verdict=Verdict.REFUSED)
+            else:
+                strikes = 0
             if time.monotonic() - self._answered_at + reply.retry_after_s > patience_s:
                 raise ServerFault(f"the server is busy for over {patience_s:g} s ({_told(reply)}).")
             await self._pause(tries, reply.retry_after_s)
             tries += 1
         return None
+
+    async def _post(self, path: str, data: bytes) -> Reply:
+        reply = await self._client.post(path, data)
+        if reply.verdict in (Verdict.ANSWERED, Verdict.REFUSED):
+            self._failures_in_a_row, self._answered_at = 0, time.monotonic()
+        return reply
 
     async def _pause(self, tries: int, asked_s: float = 0) -> None:
         backoff_s = min(FIRST_BACKOFF_S * 2 ** min(tries, 16), _LONGEST_BACKOFF_S)

@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from p2p.batch.worker.records import Counts
+from p2p.data.results.responses import Counts
 
 _THINK, _THOUGHT = "<think>", "</think>"
 _FINAL, _END_OF_FINAL, _END = "[BEGIN FINAL RESPONSE]", "[END FINAL RESPONSE]", "<|end|>"

@@ -9,8 +9,9 @@ from itertools import islice
 from typing import Any
 
 from p2p.batch.job import Job
-from p2p.batch.worker import results, tokens
+from p2p.batch.worker import tokens
 from p2p.batch.worker.part import Part
+from p2p.data.results import parts
 from p2p.errors import P2PError
 
 log = logging.getLogger(__name__)
@@ -90,7 +91,7 @@ class Tracker:
 
     def _samples(self) -> list[list[str]]:
         job = self._job
-        saved = results.read(job.output_dir, job.output_format, job.part, job.parts)
+        saved = parts.read(job.output_dir, job.output_format, job.part, job.parts)
         chosen = {
             each.index: each.response for each in islice((r for r in saved if r.response), SAMPLES)
         }

@@ -1,20 +1,22 @@
 """One worker: takes up where its part was left, and answers the rows that have no result."""
 
-from contextlib import closing, nullcontext, suppress
+from contextlib import ExitStack, closing, nullcontext, suppress
 from dataclasses import dataclass
 
+from p2p.batch import origin
 from p2p.batch.job import Job
 from p2p.batch.progress import Progress, State
-from p2p.batch.worker import attempt, manifest, tracking
-from p2p.batch.worker.claim import Claim, Taken
-from p2p.batch.worker.layout import Layout
+from p2p.batch.worker import attempt, tracking
 from p2p.batch.worker.part import Part
 from p2p.batch.worker.report import Report, note_refusal
 from p2p.batch.worker.server import Server
 from p2p.batch.worker.stop import Stop, Stopped
 from p2p.data.escaping import printable
+from p2p.data.results import manifest
+from p2p.data.results.layout import Layout
 from p2p.data.rows import Rows
 from p2p.errors import P2PError
+from p2p.locks import Held, Lock
 
 
 @dataclass(frozen=True)
@@ -32,10 +34,16 @@ def work(job: Job, rows: Rows | None = None, stop: Stop | None = None) -> Outcom
     layout = Layout(job.output_dir, job.output_format, job.part, job.parts)
     with nullcontext(stop) if stop else Stop() as stop:
         try:
-            with stop.at_once():
-                server, rows = _prepare(job, layout, rows)
-            with Claim(layout, stop) as claim:
-                progress = _work_on(Part(job, layout, rows, claim), server, stop)
+            with ExitStack() as held:
+                with stop.at_once():
+                    server, rows = _prepare(job, layout, rows)
+                    lock = held.enter_context(Lock(layout.own("lock")))
+                progress = _work_on(Part(job, layout, rows, lock), server, stop)
+        except Held as error:
+            raise P2PError(
+                f"another worker{error.holder} has rank {job.part} of {layout.folder}. "
+                "Stop it, or give this one another --rank or output folder."
+            ) from None
         except Stopped:
             progress = Report(job, layout).earlier
             progress.state = "stopped"
@@ -51,7 +59,7 @@ def _prepare(job: Job, layout: Layout, rows: Rows | None) -> tuple[Server, Rows]
         manifest.refuse_overlap(layout, job.data.path)
         tracking.require(job)
         server, rows = Server(job, layout.own("server")), rows or Rows(job.data)
-        manifest.check(layout, manifest.of(job, rows))
+        origin.check(job, rows, layout)
     except P2PError as error:
         if job.progress_file:
             note_refusal(job.progress_file, printable(str(error)))
@@ -77,7 +85,7 @@ def _work_on(part: Part, server: Server, stop: Stop) -> Progress:
         if part.rows_left and not stop.signal:
             raise P2PError(f"rank {part.job.part} in {part.layout.folder} has results of others.")
         part.end()
-    except Taken:
+    except Held:  # The part's files are another worker's, the progress file among them.
         raise
     except Exception as error:
         with suppress(P2PError):

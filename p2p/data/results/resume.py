@@ -1,130 +1,116 @@
 """What an interrupted run has finished, read from its results file and its `.pending` file."""
 
-import codecs
 import json
+from array import array
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from p2p.data import values as v
 from p2p.data.escaping import json_line
 from p2p.data.prompts import Request
-from p2p.data.results.records import is_error, owner
+from p2p.data.results import completions, disk
 from p2p.errors import P2PError
-
-_RECORD_START = b'{"id": '
-
-
-@dataclass
-class Earlier:
-    """Finished results. Error records and requests that lack a line do not count."""
-
-    # The first `count` requests fill the first `size` bytes of the results file, as they should.
-    count: int = 0
-    size: int = 0
-    # The lines of the other requests, by position.
-    ahead: dict[int, bytes] = field(default_factory=dict)
-    # Those among them that the `.pending` file lacks.
-    unsaved: set[int] = field(default_factory=set)
-    # Where the last whole result ends in the `.pending` file.
-    pending_size: int = 0
-
-    def holds(self, position: int) -> bool:
-        return position < self.count or position in self.ahead
-
-
-@dataclass(frozen=True)
-class _Line:
-    where: str
-    record: Any
-    raw: bytes
-    end: int
 
 
 @dataclass(frozen=True)
 class _Result:
     position: int
     data: bytes  # as a run writes it, however the file was saved since
-    lines: list[_Line]  # as the file has them
-
-    def stands_at(self, offset: int) -> bool:
-        as_written = self.data == b"".join(line.raw for line in self.lines)
-        return as_written and self.lines[-1].end == offset + len(self.data)
+    where: str
+    offset: int | None  # where it stands in the results file, if it is just as a run writes it
 
 
-def read_earlier(requests: Sequence[Request], path: Path, pending_path: Path) -> Earlier:
-    earlier = Earlier()
-    seen: dict[int, tuple[int, str]] = {}
+class Earlier:
+    """Error records, and requests that lack a line, do not count. No result stays in memory."""
 
-    def is_new(result: _Result) -> bool:
-        mine = (hash(result.data), result.lines[0].where)
-        first = seen.setdefault(result.position, mine)
-        if first[0] != mine[0]:
-            raise P2PError(
-                f"{mine[1]}: the id {v.show(requests[result.position].id)} has another result "
-                f"already, in {first[1]}. Remove one of them."
-            )
-        return first is mine
-
-    for result in filter(is_new, _results(requests, path)):
-        if result.position == earlier.count and result.stands_at(earlier.size):
-            earlier.count += 1
-            earlier.size += len(result.data)
-        else:
-            earlier.ahead[result.position] = result.data
-            earlier.unsaved.add(result.position)
-    for result in _results(requests, pending_path):
-        if is_new(result):
-            earlier.ahead[result.position] = result.data
-        earlier.unsaved.discard(result.position)
-        earlier.pending_size = result.lines[-1].end
-    return earlier
-
-
-def _results(requests: Sequence[Request], path: Path) -> Iterator[_Result]:
-    by_id = {request.id: request for request in requests}
-    positions = {request.id: position for position, request in enumerate(requests)}
-    begun: dict[tuple[int, int], dict[int, _Line]] = {}
-    for line in _lines(path):
-        with v.located(line.where):
-            position = positions[owner(line.record, by_id).id]
-        if is_error(line.record):
-            continue
-        key = (position, line.record["n"])
-        lines = begun.setdefault(key, {})
-        lines.pop(line.record["index"], None)
-        lines[line.record["index"]] = line
-        if len(lines) == line.record["n"]:
-            del begun[key]
-            text = "".join(json_line(lines[index].record) + "\n" for index in sorted(lines))
-            yield _Result(position, text.encode(), list(lines.values()))
-
-
-def _lines(path: Path) -> Iterator[_Line]:
-    """Every line but blank ones, and a last one that was cut short."""
-    end = 0
-    with path.open("rb") as file:
-        for number, raw in enumerate(file, 1):
-            end += len(raw)
-            # A power cut can leave zeros at the end of a file.
-            data = raw.removeprefix(codecs.BOM_UTF8).rstrip(b"\0").strip()
-            if not data:
-                continue
-            where = f"{path} line {number}"
-            try:
-                record = json.loads(data.decode())
-            except (ValueError, RecursionError) as error:
-                if not raw.endswith(b"\n") and _is_cut_short(data, error):
-                    return
+    def __init__(
+        self,
+        requests: Sequence[Request],
+        path: Path,
+        journal: Path,
+        origin_id: str,
+        missing_record: Path | None,
+    ) -> None:
+        self._requests, self._paths = requests, (path, journal)
+        self._origin_id, self._missing_record = origin_id, missing_record
+        keys = np.fromiter((_key(request.id) for request in requests), np.int64, len(requests))
+        self._by_key = np.argsort(keys)
+        self._keys = keys[self._by_key]
+        self.has_unmarked = False
+        # A hash of each position's result, or 0.
+        self.marks = array("q", [0]) * len(requests)
+        # The first `count` requests fill the first `size` bytes of the results file.
+        self.count = self.size = 0
+        for result in self._results():
+            mark = hash(result.data) or 1
+            if self.marks[result.position] not in (0, mark):
+                first = next(each for each in self._results() if each.position == result.position)
                 raise P2PError(
-                    f"{where}: not a result, which is one line of JSON in UTF-8. Remove the line, "
-                    "or choose another --output-file."
-                ) from None
-            yield _Line(where, record, raw, end)
+                    f"{result.where}: the id {v.show(requests[result.position].id)} has another "
+                    f"result already, in {first.where}. Remove one of them."
+                )
+            self.marks[result.position] = mark
+            if (result.position, result.offset) == (self.count, self.size):
+                self.count, self.size = self.count + 1, self.size + len(result.data)
+
+    def out_of_place(self) -> Iterator[tuple[int, bytes]]:
+        """Each result but the first `count`, once."""
+        given = bytearray(len(self.marks))
+        for result in self._results(skip_bytes=self.size):
+            if result.position >= self.count and not given[result.position]:
+                given[result.position] = 1
+                yield result.position, result.data
+
+    def _results(self, skip_bytes: int = 0) -> Iterator[_Result]:
+        path, journal = self._paths
+        try:
+            yield from self._results_in(path, skip_bytes)
+            if journal.exists():
+                yield from self._results_in(journal, 0)
+        except OSError as error:
+            raise P2PError(f"cannot read {path} to resume: {error.strerror}.") from None
+
+    def _results_in(self, path: Path, end: int) -> Iterator[_Result]:
+        begun: dict[tuple[int, int], dict[int, tuple[Any, bytes, str]]] = {}
+        with path.open("rb") as file:
+            file.seek(end)
+            for number, (line, record) in enumerate(disk.read_lines(file, _decode), 1):
+                end, where = end + len(line), f"{path} line {number}"
+                if record is None:
+                    continue
+                with v.located(where):
+                    if not completions.is_answer(record):
+                        continue
+                    position = self._position(record)
+                lines = begun.setdefault((position, record["n"]), {})
+                lines.pop(record["index"], None)
+                lines[record["index"]] = record, line, where
+                if len(lines) == record["n"]:
+                    del begun[position, record["n"]]
+                    data = "".join(json_line(lines[i][0]) + "\n" for i in sorted(lines)).encode()
+                    _, as_saved, places = zip(*lines.values(), strict=True)
+                    stands = path == self._paths[0] and data == b"".join(as_saved)
+                    yield _Result(position, data, places[0], end - len(data) if stands else None)
+
+    def _position(self, record: dict[str, Any]) -> int:
+        key = _key(record["id"])
+        at = self._keys.searchsorted(key)
+        if at == len(self._keys) or self._keys[at] != key:
+            raise completions.stranger(record)
+        position = int(self._by_key[at])
+        request = self._requests[position]
+        completions.check_answers(record, request, self._origin_id, self._missing_record)
+        self.has_unmarked |= "origin" not in record
+        return position
 
 
-def _is_cut_short(data: bytes, error: Exception) -> bool:
-    """Whether a line that is no JSON is the start of one record, and so holds nothing to keep."""
-    has_whole_value = isinstance(error, json.JSONDecodeError) and error.msg == "Extra data"
-    return _RECORD_START.startswith(data[: len(_RECORD_START)]) and not has_whole_value
+def _key(id: str | int) -> int:
+    return hash(repr(id))
+
+
+def _decode(line: bytes) -> Any:
+    return json.loads(line.decode()) or {}

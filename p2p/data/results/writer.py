@@ -1,21 +1,26 @@
-"""Result records, one for each completion, and the choice of where they go."""
+"""`generate`'s results: a record for each completion, and the choice of where they go."""
 
 import logging
 import os
 import stat
 import sys
-from collections.abc import Sequence
+from array import array
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing, suppress
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any, Self
 
 from p2p.data.escaping import json_line, printable
 from p2p.data.prompts import Request
-from p2p.data.results.outputs import FileOutput, OutputClosed, StreamOutput, cannot_write
-from p2p.data.results.records import Completion, make_record, sealed
+from p2p.data.results.completions import Completion, make_record, sealed
+from p2p.data.results.disk import cannot_write
+from p2p.data.results.ordered_store import BESIDE, OrderedStore
+from p2p.data.results.origin import Origin
+from p2p.data.results.stream import Stream
 from p2p.errors import P2PError
 
-__all__ = ["Completion", "OutputClosed", "ResultWriter", "print_requests"]
+__all__ = ["Completion", "ResultWriter", "print_requests"]
 
 log = logging.getLogger(__name__)
 
@@ -27,24 +32,36 @@ class ResultWriter:
 
     Leaving the context, for whatever reason, writes those that still wait for an earlier one.
     With `resume`, the results that `path` holds are kept. `pending` lists the positions to run.
+    `find_origin` is told whether its answer is for a file, and so must cover every byte of weights.
     """
 
     def __init__(
         self,
         requests: Sequence[Request],
         path: Path | None,
+        find_origin: Callable[[bool], Origin],
         *,
-        input_path: str | None = None,
+        inputs: Iterable[str | Path] = (),
         resume: bool = False,
     ) -> None:
         if resume:
             _refuse_stream(path)
-        self._requests = requests
-        self._output = _open_output(path, input_path)
-        self.pending = list(range(len(requests)))
-        if resume and isinstance(self._output, FileOutput):
-            self.pending = self._output.resume(requests)
-        self._open_positions = set(self.pending)
+        self._requests, positions = requests, range(len(requests))
+        self._output = output = _open_output(path, inputs, len(requests))
+        self._is_terminal = isinstance(output, Stream) and output.is_terminal
+        try:
+            if isinstance(output, OrderedStore):
+                self._origin_id = output.begin(find_origin(True), requests, resume)
+                self.pending = array("q", filterfalse(output.holds, positions))
+            else:
+                self._origin_id = "" if self._is_terminal else find_origin(False).id
+                self.pending = array("q", positions)
+        except BaseException:
+            output.close()
+            raise
+        self._is_open = bytearray(len(requests))
+        for position in self.pending:
+            self._is_open[position] = 1
 
     def __enter__(self) -> Self:
         return self
@@ -68,35 +85,36 @@ class ResultWriter:
         prompt_logprobs: list | None = None,
         prompt_token_id_logprobs: list[list[float]] | None = None,
     ) -> None:
-        records = []
+        request, records = self._requests[position], []
         for completion in sorted(completions, key=lambda each: each.index):
-            record = make_record(self._requests[position], completion, prompt_tokens)
+            record = make_record(request, completion, prompt_tokens)
             if prompt_logprobs is not None:
                 record["prompt_logprobs"] = prompt_logprobs
             if prompt_token_id_logprobs is not None:
                 record["prompt_token_id_logprobs"] = prompt_token_id_logprobs
             records.append(record)
-        self._put(position, records)
+        self._put(position, request, records)
 
     def fail(self, position: int, message: str) -> None:
-        record = make_record(self._requests[position], Completion(0, "", "error", []), 0)
-        self._put(position, [record | {"error": message}])
+        request = self._requests[position]
+        record = make_record(request, Completion(0, "", "error", []), 0)
+        self._put(position, request, [record | {"error": message}])
 
-    def _put(self, position: int, records: list[dict[str, Any]]) -> None:
-        if position not in self._open_positions:
-            raise ValueError(f"request {position} has a result already, or does not exist")
-        self._open_positions.remove(position)
-        records = sealed(records)
-        if self._output.is_terminal:
+    def _put(self, position: int, request: Request, records: list[dict[str, Any]]) -> None:
+        if not self._is_open[position]:
+            raise ValueError(f"request {position} has a result already")
+        self._is_open[position] = 0
+        records = sealed(records, request, self._origin_id)
+        if self._is_terminal:
             text = "".join(_readable(record, len(records)) for record in records)
         else:
             text = "".join(json_line(record) + "\n" for record in records)
         self._output.put(position, text)
 
 
-def print_requests(requests: Sequence[Request], *, input_path: str | None = None) -> None:
+def print_requests(requests: Sequence[Request], *, inputs: Iterable[str | Path] = ()) -> None:
     """Print rows that read back as `requests`. Unlike `print`, this is UTF-8 in any locale."""
-    with closing(_open_output(None, input_path)) as output:
+    with closing(_open_output(None, inputs, 0)) as output:
         for position, request in enumerate(requests):
             output.put(position, request.to_json() + "\n")
 
@@ -121,22 +139,26 @@ def _readable(record: dict[str, Any], siblings: int) -> str:
     return printable("\n".join(lines)) + "\n\n"
 
 
-def _open_output(path: Path | None, input_path: str | None) -> FileOutput | StreamOutput:
-    source = _regular_file(0 if input_path == "-" else input_path)
+def _open_output(
+    path: Path | None, inputs: Iterable[str | Path], count: int
+) -> OrderedStore | Stream:
+    sources = {_regular_file(0 if each == "-" else each) for each in inputs} - {None}
     if path is None or str(path) in _STDOUT_NAMES:
         if sys.stdout is None:
             raise P2PError("standard output is closed. Name a file with --output-file.")
-        _refuse_input(source, 1, "standard output")
-        return StreamOutput(sys.stdout, "standard output")
+        _refuse_input(sources, 1, "standard output")
+        return Stream(sys.stdout, "standard output")
     path = path.expanduser()
-    _refuse_input(source, path, str(path))
+    _refuse_input(sources, path, str(path))
     try:
         if _is_stream(path):
-            return StreamOutput(path.open("a", encoding="utf-8"), str(path), owned=True)
-        _refuse_input(source, FileOutput.pending_path(path), f"the .pending file beside {path}")
-        return FileOutput(path)
+            return Stream(path.open("a", encoding="utf-8"), str(path), owned=True)
+        for end in BESIDE:
+            beside = Path(os.path.realpath(path) + end)
+            _refuse_input(sources, beside, f"the {end} file beside {path}")
+        return OrderedStore(path, count)
     except OSError as error:
-        raise cannot_write(str(path), error) from None
+        raise cannot_write(path, error) from None
 
 
 def _refuse_stream(path: Path | None) -> None:
@@ -168,6 +190,6 @@ def _regular_file(file: int | str | Path | None) -> tuple[int, int] | None:
     return None
 
 
-def _refuse_input(source: tuple[int, int] | None, output: int | Path, name: str) -> None:
-    if source is not None and source == _regular_file(output):
+def _refuse_input(sources: set[Any], output: int | Path, name: str) -> None:
+    if _regular_file(output) in sources:
         raise P2PError(f"{name} is the prompt file. Choose another --output-file.")

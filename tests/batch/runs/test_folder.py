@@ -1,11 +1,18 @@
 """`create`, and what a run's folder lets change afterwards."""
 
 import json
+import os
+import re
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+
+from p2p.batch.runs import fixed
+from p2p.batch.runs.folder import Run
+from p2p.errors import P2PError
 
 UDF = "def same(row, **others):\n    return row\n"
 # `submit` has checked all that it can by the time that it asks for the queue.
@@ -86,16 +93,16 @@ def test_nothing_is_written_where_it_would_be_read_as_input(project):
         ({"api_type": "chat-completion"}, "the prompt changed"),
         ({"completions_kwargs": {"temperature": 1}}, "the request values changed"),
         ({"apply_udf_kwargs": {"a": 1}}, "the user function changed"),
-        ({"inference_server_command": "vllm serve b"}, "the server's model changed"),
-        ({"inference_server_command": "x --chat-template=t"}, "the server's chat-template changed"),
-        ({"output_format": "jsonl"}, "the output_format changed"),
+        ({"inference_server_command": "vllm serve b"}, "the server's command changed"),
+        ({"inference_server_command": "vllm serve a --chat-template=t"}, "--chat-template (from"),
+        ({"output_format": "jsonl"}, "the output_format (from parquet to jsonl) changed"),
         ({"output_path": "elsewhere"}, "output_path changed"),
         ({"num_data_shards": 3}, "the run has 2 parts"),
         ({"env_vars": {"HF_TOKEN": "x"}}, "secret"),
         ({"inference_server_command": "x --api-key y"}, "secret"),
         ({"num_inference_servers": 5, "time_limit": "30", "gres_per_node": "gpu:8"}, ACCEPTED),
         ({"num_nodes_per_inference_server": 2, "max_connections": 7}, ACCEPTED),
-        ({"inference_server_command": "other --model-path 'a' --context-length 9"}, ACCEPTED),
+        ({"inference_server_command": "vllm serve 'a' --max-model-len 9"}, ACCEPTED),
     ],
 )
 def test_a_resume_may_change_resources_and_nothing_that_decides_answers(project, settings, named):
@@ -126,12 +133,47 @@ def test_other_weights_under_the_same_name_are_refused(project, smol, gpt2):
     assert ACCEPTED in made.refuses("submit")
     (made.folder / "weights").unlink()
     (made.folder / "weights").symlink_to(gpt2)
-    assert "the model's weights changed" in made.refuses("submit")
+    assert "the model's weights" in made.refuses("submit")
+
+
+@pytest.mark.parametrize(
+    ("edit", "named"),
+    [
+        ({"engine_args": {"override-generation-config": {"top_k": 1}}}, "--override-generation"),
+        ({"engine_args": {"default_chat_template_kwargs": {"a": 1}}}, "--default-chat-template"),
+        ({"engine_args": {"dtype": "float16"}}, "--dtype (from the default to float16)"),
+        ({"engine_args": {"kv-cache-dtype": "fp8"}}, "--kv-cache-dtype"),
+        ({"engine_args": {"activations": "int8"}}, "--activations"),
+        ({"engine_args": {"quantization": "awq"}}, "--quantization"),
+        ({"env_vars": {"P2P_DTYPE": "float16"}}, "--dtype (from the default to float16)"),
+    ],
+)
+def test_a_setting_that_decides_answers_is_refused_by_name(project, smol, edit, named):
+    made = project(api_base_url=None, model=str(smol))
+    made.created().edit(**edit)
+    run = Run.open(made.run)
+    with pytest.raises(P2PError, match=re.escape(named)):
+        fixed.unchanged_rows(run, run.config())
+
+
+def test_a_run_works_on_a_file_system_with_no_locks(project):
+    made = project().created()
+    made.work()
+    calls, strace = made.folder / "calls", shutil.which("strace", path=os.defpath)
+    without = [strace, "-fo", calls, "-e", "trace=flock,fcntl", "-e", "inject=flock:error=524"]
+
+    def run(*words):
+        command = [*without, sys.executable, "-m", "p2p", "batch", *words, "--run-dir", made.run]
+        return subprocess.run(command, capture_output=True, text=True)
+
+    assert ACCEPTED in run("submit").stderr and "INJECTED" in calls.read_text()
+    assert run("export", "--output", made.folder / "all.jsonl").returncode == 0
+    assert "F_SETLK" not in calls.read_text()
 
 
 @pytest.mark.parametrize("command", ["submit", "status", "cancel", "export"])
 def test_a_folder_that_is_no_run_or_a_newer_one_is_refused(project, command):
     made = project()
     assert "is not a run's folder" in made.refuses(command)
-    (made.created().run / "run.json").write_text('{"version": 2, "rows": "other"}')
+    (made.created().run / "run.json").write_text('{"version": 3, "rows": "other"}')
     assert "newer p2p-vllm" in made.refuses(command)

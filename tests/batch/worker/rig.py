@@ -7,9 +7,9 @@ import sys
 import threading
 
 from p2p.batch import progress
-from p2p.batch.worker import results
-from p2p.batch.worker.layout import Layout
 from p2p.cli.main import main
+from p2p.data.results import parts as stored
+from p2p.data.results.layout import Layout
 from tests.support import stand_in
 from tests.support.ranks import Ranks
 from tests.support.serving import eventually
@@ -73,7 +73,7 @@ class Rig(Ranks):
         return json.loads(self.layout(*place).metadata.read_text())
 
     def results(self, part=0, parts=1):
-        return sorted(results.read(self.out, self.format, part, parts), key=lambda r: r.index)
+        return sorted(stored.read(self.out, self.format, part, parts), key=lambda r: r.index)
 
     def ids(self):
         """Of all parts, with no help from the product's reader."""

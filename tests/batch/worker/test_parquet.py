@@ -8,8 +8,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from p2p.batch.worker import attempt, columns, parquet_store
-from p2p.batch.worker.records import Counts, Result
+from p2p.batch.worker import attempt
+from p2p.data.results import columns, parquet_store
+from p2p.data.results.responses import Counts, Result
 from tests.batch.worker.rig import numbered
 
 

@@ -6,7 +6,7 @@ from email.utils import formatdate
 
 import pytest
 
-from p2p.batch.worker import client
+from p2p.batch.worker import client, sender
 from tests.batch.worker.rig import numbered
 
 
@@ -44,6 +44,34 @@ def test_bad_rows_get_error_records_and_the_rest_complete(either):
     assert done.cut_off == 1
     assert sum(cause.rows for cause in done.causes.values()) == 8
     assert either.metadata()["success_rate"] == pytest.approx(3 / 11, abs=1e-5)
+
+
+def test_a_failed_row_keeps_the_status_and_the_body_that_the_server_gave(either):
+    either.write(["[status 422]", "[garbage]", "[drop]", "fine"])
+    either.batch("--max-retries", 0, "--max-connections", 1)
+    own = {"message": "the stand-in refuses request 1", "type": "StandInError", "code": 422}
+    said = [r.refusal and (r.refusal.status_code, r.refusal.body) for r in either.results()]
+    assert said == [(422, {"error": own}), (200, "<html>"), None, None]
+    if either.format == "jsonl":
+        line = json.loads(either.layout().results.read_text().splitlines()[0])
+        assert line["response"] == {"status_code": 422, "request_id": None, "body": {"error": own}}
+        assert (line["error"]["code"], line["error"]["status_code"]) == ("http_422", 422)
+
+
+def test_a_row_that_gets_429_for_ever_fails_alone(rig, monkeypatch):
+    monkeypatch.setattr(sender, "QUOTA_WINDOW_S", 0.6)
+    rig.write(["[busy 99999] a", "[busy 99999] b", "[status 429]", "[busy 2]", "fine"])
+    rig.batch("--max-connections", 2)
+    codes = [result.error and result.error["code"] for result in rig.results()]
+    assert codes == ["http_429"] * 3 + [None] * 2
+
+
+def test_no_row_is_blamed_for_a_quota_that_is_used_up(rig, monkeypatch):
+    monkeypatch.setattr(sender, "QUOTA_WINDOW_S", 0.01)
+    rig.write(numbered(4))
+    rig.server.behaviour.busy_until = 30
+    rig.batch("--max-connections", 1)
+    assert rig.progress().succeeded == 4 and "Hello" in rig.server.prompts
 
 
 def test_a_run_of_rows_that_break_a_working_server_is_no_crash(rig):

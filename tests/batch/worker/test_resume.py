@@ -10,11 +10,10 @@ from pathlib import Path
 
 import pytest
 
-from p2p.batch.worker import claim, parquet_store, stop
-from p2p.batch.worker.claim import Claim, Taken
-from p2p.cli.main import main
-from tests.batch.worker.rig import numbered
-from tests.support.serving import eventually
+from p2p import locks
+from p2p.batch.worker import stop
+from p2p.data.results import parquet_store
+from tests.batch.worker.rig import STAND_IN, numbered
 
 
 def test_after_sigkill_only_unfinished_rows_are_redone(either):
@@ -37,8 +36,9 @@ def test_after_sigkill_only_unfinished_rows_are_redone(either):
     assert sorted(server.prompts) == sorted(f"prompt {n}" for n in set(range(100)) - kept)
     assert either.metadata()["tokens"]["completion"] == 300
 
-    either.batch("--server-command", "touch started $SERVER_PORT")
-    assert not Path("started").exists() and either.ids() == ids
+    server.stop()
+    either.batch()
+    assert either.ids() == ids
 
 
 def test_a_kill_between_any_two_changes_to_the_folder_loses_nothing(either, monkeypatch):
@@ -49,8 +49,9 @@ def test_a_kill_between_any_two_changes_to_the_folder_loses_nothing(either, monk
 
     def copying(change):
         def changed(path, *others, **options):
-            if not str(path).endswith((".tmp", "owner")) and Path(path).exists():
-                copies.append(shutil.copytree(either.out, either.folder / f"copy-{len(copies)}"))
+            if not str(path).endswith((".tmp", "lock", "owner")) and Path(path).exists():
+                copy = either.folder / f"copy-{len(copies)}"
+                copies.append(shutil.copytree(either.out, copy))
             return change(path, *others, **options)
 
         return changed
@@ -138,17 +139,39 @@ def test_what_decides_the_requests_may_not_change(rig):
         (["--replicate"], "--replicate"),
     ):
         assert named in rig.batch(*flags, code=1)
-    own = [word for word in rig.words("--revision", "v2") if "base-url" not in word]
-    own.remove(rig.server.base_url)
-    assert main(own) == 1
+    other = ["--server-command", "touch started --port $SERVER_PORT"]
+    assert "the server's command" in rig.batch(*other, code=1) and not Path("started").exists()
     rig.batch("--max-connections", 1, "--max-retries", 9)
-    assert "revision (from the default to v2)" in rig.log
     rig.write(numbered(5))
     assert "the input changed" in rig.batch(code=1)
     assert rig.layout().results.read_bytes() == before and rig.progress().state == "done"
 
-    rig.layout().manifest.write_text('{"version": 2}')
+    rig.layout().manifest.write_text('{"version": 3}')
     assert "newer p2p-vllm" in rig.batch(code=1)
+
+
+def test_other_weights_behind_the_same_path_are_refused_before_a_server_starts(rig, model):
+    rig.write(["quick", "[hang]"])
+    weights = Path(shutil.copytree(model("llama"), "weights"))
+    flags = ["--server-command", STAND_IN, "--model", weights]
+    rig.when(lambda: rig.layout().results.exists(), signal.SIGTERM)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(stop.GRACE_S, signal.SIGTERM, 0)
+        rig.batch(*flags, code=128 + signal.SIGTERM)
+    shutil.copy(model("qwen2") / "model.safetensors", weights)
+    assert "the model's weights changed" in rig.batch(*flags, code=1)
+    assert "waiting" not in rig.log and rig.ids() == ["row-0"]
+
+
+def test_another_model_behind_the_url_of_our_own_server_adds_no_result(either):
+    def answer(fingerprint):
+        return "[body]" + json.dumps({"choices": [{}], "system_fingerprint": fingerprint})
+
+    either.write(map(answer, ["p2p-one", "fp_theirs", "fp_changes", "p2p-two"]))
+    for _ in range(2):
+        said = either.batch("--max-connections", 1, code=1)
+        assert "the server's model or settings changed" in said
+        assert either.ids() == ["row-0", "row-1", "row-2"]
 
 
 def test_no_input_and_no_other_results_are_written_over(rig):
@@ -168,18 +191,14 @@ def test_no_input_and_no_other_results_are_written_over(rig):
 
 def test_without_flock_only_a_living_worker_keeps_another_out(rig, monkeypatch):
     def no_flock(*_):
-        raise OSError(errno.ENOSYS, "Function not implemented")
+        raise OSError(errno.ENOLCK, "No locks available")
 
     monkeypatch.setattr(fcntl, "flock", no_flock)
-    monkeypatch.setattr(claim, "BEAT_S", 0.03)
-    ids, owner = rig.write(numbered(2)), rig.layout().own("owner")
-    with Claim(rig.layout(), stop.Stop()):
+    monkeypatch.setattr(locks, "BEAT_S", 0.03)
+    ids, owner = rig.write(numbered(2)), rig.layout().own("lock.owner")
+    with locks.Lock(rig.layout().own("lock")):
         assert "another worker" in rig.batch(code=1)
         signature = owner.read_text()
     owner.write_text(signature)
     rig.batch()
     assert rig.ids() == ids
-
-    with Claim(rig.layout(), stop.Stop()) as frozen, pytest.raises(Taken):
-        eventually(lambda: owner.write_text(signature) and frozen.check())
-    assert owner.read_text() == signature

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 import pyarrow as pa
 
-from p2p.batch.worker.records import Counts, Result
+from p2p.data.results.responses import Counts, Response, Result
 
 # A dict is a struct, a list holds the shape of its items, and the rest are Python's types.
 Shape = Any
@@ -70,7 +70,8 @@ def schema(id_type: type) -> pa.Schema:
 def to_table(results: Iterable[Result], rank: int, id_type: type) -> pa.Table:
     rows = []
     for result in results:
-        extra: list[tuple[Place, Any]] = []
+        # A failed row's `response` is null, so all that the server said of it is extra.
+        extra: list[tuple[Place, Any]] = [((), result.refusal)] if result.refusal else []
         rows.append(
             {
                 "id": None if result.id is None else id_type(result.id),
@@ -86,13 +87,14 @@ def to_table(results: Iterable[Result], rank: int, id_type: type) -> pa.Table:
 
 
 def to_result(row: dict[str, Any]) -> Result:
-    response = row.get("response")
-    for (*way, last), value in msgspec.json.decode(row.get("extra") or "[]"):
+    response, extra = row.get("response"), msgspec.json.decode(row.get("extra") or "[]")
+    refusal = Response(**extra.pop()[1]) if extra and row["error"] else None
+    for (*way, last), value in extra:
         holder: Any = response
         for step in way:
             holder = holder[step]
         holder[last] = value
-    return Result(row["index"], row["id"], response, row["error"], Counts(**row["counts"]))
+    return Result(row["index"], row["id"], response, row["error"], Counts(**row["counts"]), refusal)
 
 
 def _arrow_type(shape: Shape) -> pa.DataType:

@@ -3,15 +3,15 @@
 import os
 from collections.abc import Callable, Iterator
 
-from p2p.batch.worker import disk, records
-from p2p.batch.worker.layout import Layout
-from p2p.batch.worker.records import Result, Seen
+from p2p.data.results import disk, responses
+from p2p.data.results.layout import Layout
+from p2p.data.results.responses import Result, Seen
 
 
 def read(layout: Layout) -> Iterator[Result]:
     if layout.results.exists():
         with layout.results.open("rb") as file:
-            yield from (result for _, result in records.from_lines(file) if result)
+            yield from (result for _, result in responses.from_lines(file) if result)
 
 
 class JsonlStore:
@@ -25,7 +25,7 @@ class JsonlStore:
             return
         dropped, size, is_prefix, any_dropped = Seen(), 0, True, False
         with self._path.open("rb") as file:
-            for number, (line, result) in enumerate(records.from_lines(file)):
+            for number, (line, result) in enumerate(responses.from_lines(file)):
                 if result and not (drop_errors and result.error) and take(result):
                     is_prefix = not any_dropped and line.endswith(b"\n")
                     size += len(line)
@@ -46,7 +46,7 @@ class JsonlStore:
     def add(self, result: Result) -> None:
         if self._file is None:
             self._file = disk.Appender(self._path)
-        self._file.add(records.to_line(result))
+        self._file.add(responses.to_line(result))
 
     def checkpoint(self) -> None:
         """Another thread may call this while results are added."""

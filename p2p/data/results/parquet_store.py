@@ -14,9 +14,9 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from p2p.batch.worker import columns, disk, records
-from p2p.batch.worker.layout import Layout
-from p2p.batch.worker.records import Result, Seen
+from p2p.data.results import columns, disk, responses
+from p2p.data.results.layout import Layout
+from p2p.data.results.responses import Result, Seen
 from p2p.errors import P2PError
 
 FULL_ROWS = 100_000
@@ -39,7 +39,7 @@ def read(layout: Layout) -> Iterator[Result]:
             with suppress(FileNotFoundError):
                 yield from _results(path)
         for file in journals:
-            yield from (result for _, result in records.from_lines(file) if result)
+            yield from (result for _, result in responses.from_lines(file) if result)
 
 
 def _results(path: Path, names: list[str] | None = None) -> Iterator[Result]:
@@ -92,7 +92,7 @@ class ParquetStore:
             if self._journal is None:
                 self._journals += 1
                 self._journal = disk.Appender(self._layout.journal(self._journals))
-            self._journal.add(records.to_line(result))
+            self._journal.add(responses.to_line(result))
 
     def checkpoint(self) -> None:
         """Another thread may call this while results are added."""
@@ -115,7 +115,7 @@ class ParquetStore:
     def _fold(self, journal: Path, is_new: Callable[[Result], bool]) -> None:
         tables: list[pa.Table] = []
         with journal.open("rb") as file:
-            for results in _batches(records.from_lines(file), is_new):
+            for results in _batches(responses.from_lines(file), is_new):
                 tables.append(columns.to_table(results, self._layout.part, self._id_type))
                 if _is_full(*tables):
                     self._extend(tables)

@@ -3,12 +3,10 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from p2p.batch.worker import jsonl_store, manifest
-from p2p.batch.worker.layout import Layout
-from p2p.batch.worker.records import Result, Seen
+from p2p.data.results import jsonl_store, manifest
+from p2p.data.results.layout import Layout
+from p2p.data.results.responses import Result, Seen
 from p2p.errors import P2PError
-
-__all__ = ["Result", "read"]
 
 
 def read(output_dir: Path, output_format: str, part: int, parts: int) -> Iterator[Result]:
@@ -16,7 +14,7 @@ def read(output_dir: Path, output_format: str, part: int, parts: int) -> Iterato
     layout, seen = Layout(output_dir, output_format, part, parts), Seen()
     manifest.read(layout)
     if output_format == "parquet":
-        from p2p.batch.worker import parquet_store
+        from p2p.data.results import parquet_store
 
         results = parquet_store.read(layout)
     else:

@@ -1,18 +1,16 @@
 """A row's result, and its line in OpenAI's batch format."""
 
-import codecs
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
 import msgspec
 
-from p2p.errors import P2PError
+from p2p.data.results import disk
 
 _ID_PREFIX = "batch_req_"
 # JSON allows these inside a string, and Python's `splitlines` ends a line at each.
 _LINE_ENDS = {char.encode(): f"\\u{ord(char):04x}".encode() for char in "\x85\u2028\u2029"}
-_HOLE = b"\0" * 4  # what a power cut leaves where data never reached the disk
 
 
 class Counts(msgspec.Struct, omit_defaults=True):
@@ -25,6 +23,12 @@ class Counts(msgspec.Struct, omit_defaults=True):
     cut_off: bool = False
 
 
+class Response(msgspec.Struct):
+    status_code: int
+    request_id: Any = None
+    body: Any = None
+
+
 @dataclass(slots=True)
 class Result:
     """It has a response or an error, and never both."""
@@ -34,6 +38,7 @@ class Result:
     response: dict[str, Any] | None
     error: dict[str, Any] | None  # code, message, status_code
     counts: Counts
+    refusal: Response | None = None  # with an error: what the server itself said, if anything
 
 
 class Seen:
@@ -53,16 +58,10 @@ class Seen:
         return is_new
 
 
-class _Response(msgspec.Struct):
-    status_code: int
-    request_id: Any = None
-    body: dict[str, Any] | None = None
-
-
 class _Line(msgspec.Struct):
     id: str
     custom_id: str | int | None
-    response: _Response | None
+    response: Response | None
     error: dict[str, Any] | None
     counts: Counts
 
@@ -70,17 +69,17 @@ class _Line(msgspec.Struct):
 _decode = msgspec.json.Decoder(_Line).decode
 
 
-def failure(index: int, id: str | int | None, code: str, message: str, status: int = 0) -> Result:
-    error = {"code": code, "message": message, "status_code": status or None}
-    return Result(index, id, None, error, Counts())
+def failure(
+    index: int, id: str | int | None, code: str, message: str, refusal: Response | None = None
+) -> Result:
+    error = {"code": code, "message": message, "status_code": refusal and refusal.status_code}
+    return Result(index, id, None, error, Counts(), refusal)
 
 
 def to_line(result: Result) -> bytes:
-    response = None
+    response = result.refusal
     if result.response is not None:
-        response = _Response(200, result.response.get("id"), result.response)
-    elif result.error and (status := result.error["status_code"]):
-        response = _Response(status, None, {"error": result.error})
+        response = Response(200, result.response.get("id"), result.response)
     name = f"{_ID_PREFIX}{result.index}"
     line = msgspec.json.encode(_Line(name, result.id, response, result.error, result.counts))
     if not line.isascii():
@@ -90,27 +89,16 @@ def to_line(result: Result) -> bytes:
 
 
 def from_lines(file: BinaryIO) -> Iterator[tuple[bytes, Result | None]]:
-    """Each line with its result. One that a kill or a power cut spoilt has None."""
-    for number, line in enumerate(file, 1):
-        try:
-            result = _from_line(line.removeprefix(codecs.BOM_UTF8))
-        except (ValueError, msgspec.DecodeError, RecursionError):
-            is_torn = not line.endswith(b"\n") and b"\r{" not in line
-            if not (is_torn or _HOLE in line or line.isspace()):
-                raise P2PError(
-                    f"{file.name} line {number}: not a result of `p2p batch`, which is one line "
-                    "of JSON in UTF-8. Remove the line, and its row runs again."
-                ) from None
-            result = None
-        yield line, result
-        if not line.endswith(b"\n"):
-            return  # A worker may be writing the rest of it.
+    return disk.read_lines(file, _from_line)
 
 
 def _from_line(text: bytes) -> Result:
     line = _decode(text)
     index = int(line.id.removeprefix(_ID_PREFIX))
-    response = line.response.body if line.response and line.error is None else None
-    if not 0 <= index < 2**33 or (response is None and line.error is None):
+    if not 0 <= index < 2**33:
         raise ValueError
-    return Result(index, line.custom_id, response, line.error, line.counts)
+    if line.error is not None:
+        return Result(index, line.custom_id, None, line.error, line.counts, line.response)
+    if not (line.response and isinstance(line.response.body, dict)):
+        raise ValueError
+    return Result(index, line.custom_id, line.response.body, None, line.counts)

@@ -1,0 +1,79 @@
+"""What an output folder's results were made from, so that no other job adds to them."""
+
+import math
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+import msgspec
+
+from p2p import files
+from p2p.data.results.layout import Layout
+from p2p.data.results.origin import Origin, warn_unrecorded
+from p2p.errors import P2PError
+from p2p.locks import Lock
+
+VERSION = 2
+_WORKERS = "number of workers"
+_ELSEWHERE = "choose another output folder"
+
+
+class _Manifest(msgspec.Struct, omit_defaults=True):
+    version: int
+    origin: Origin | None = None
+    # Version 1 has these in its place.
+    digests: dict[str, str] = {}
+    settings: dict[str, str] = {}
+
+
+def read(layout: Layout) -> Origin | None:
+    if found := files.read_record(layout.manifest, _Manifest, VERSION):
+        return found.origin or Origin(found.digests | found.settings)
+    return None
+
+
+def check(layout: Layout, now: Origin, in_version_1: Mapping[str, str], hint: str = "") -> Origin:
+    """The record that the folder is to have. It gets one before its first result."""
+    now = now.knowing({_WORKERS: str(layout.parts), "output format": layout.format})
+    if layout.format == "parquet":
+        other = next(layout.folder.rglob("*.parquet"), None)
+    else:
+        other = next(filter(_has_content, (layout.results, layout.metadata)), None)
+    if (found := read(layout)) is None:
+        if other:
+            raise P2PError(f"{other} is not from this job. Move it, or {_ELSEWHERE}.")
+        return now
+    if (workers := found.facts.get(_WORKERS)) != str(layout.parts):
+        hint = f"For some tasks of an array, add --num-workers {workers}."
+    return found.resumed_by(now, layout.folder, f"{_ELSEWHERE}. {hint}", in_version_1)
+
+
+def keep(layout: Layout, now: Origin, in_version_1: Mapping[str, str]) -> None:
+    """Workers take turns, or two that start together could each record their own."""
+    if check(layout, now, in_version_1) != read(layout):
+        with Lock(layout.private / "job.lock", math.inf):
+            if (found := read(layout)) and found.settings is None:
+                warn_unrecorded(layout.folder)
+            kept = check(layout, now, in_version_1)
+            files.write_record(layout.manifest, _Manifest(VERSION, kept))
+
+
+def refuse_overlap(layout: Layout, input_path: str) -> None:
+    source = Path(input_path).expanduser()
+    if not os.path.exists(source):  # noqa: PTH110 (a name on the Hub may be no valid path)
+        return
+    source, folder = source.resolve(), layout.folder.resolve()
+    written = (folder,) if layout.format == "parquet" else (folder, layout.results, layout.metadata)
+    if any(path.exists() and path.samefile(source) for path in written):
+        problem = "is the input"
+    elif folder.is_relative_to(source):
+        problem = "is inside the input"
+    elif layout.format == "parquet" and source.is_relative_to(folder):
+        problem = "holds the input, and so would not read as one table"
+    else:
+        return
+    raise P2PError(f"the output in {layout.folder} {problem}: {_ELSEWHERE}.")
+
+
+def _has_content(path: Path) -> bool:
+    return path.exists() and path.stat().st_size > 0
