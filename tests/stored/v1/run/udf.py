@@ -1,0 +1,2 @@
+def shout(row):
+    return row | {"prompt": row["prompt"] + "!"}
