@@ -90,11 +90,11 @@ def disagreement(ours: Basics, theirs: Greeting, expected_rank: int | None) -> s
         )
         return (
             f"two stages have RANK={ours.rank}{needed}. Give each stage its own RANK, and each "
-            "pipeline its own keys or P2P_RENDEZVOUS folder."
+            "pipeline its own keys or rendezvous folder."
         )
     if expected_rank is not None and theirs.rank != expected_rank:
         return (
             f"RANK differs: {us} expects a stage to be rank {expected_rank}, but it has "
-            f"RANK={theirs.rank}. Correct that RANK, or {us}'s IROH_PEER_ID."
+            f"RANK={theirs.rank}. Correct that RANK, or the ticket or id that {us} was given."
         )
     return None

@@ -127,10 +127,10 @@ class Meeting:
     def _giving_up(self, awaited: str) -> str:
         options, again = self._options, "re" * self._again
         waited_s = options.rejoin_timeout_s if again else options.join_timeout_s
-        way = "roster" if options.roster else "IROH_PEER_ID or P2P_RENDEZVOUS"
         return (
             f"rank {options.rank} gave up after {waited_s:g} s of waiting for {awaited}. Check "
-            f"that every stage is running, with the right {way}, or raise the {again}join timeout."
+            f"{options.listed_by}, and that every stage is running, or raise the {again}join "
+            "timeout."
         )
 
     def _awaited(self) -> str:
@@ -175,7 +175,7 @@ class Meeting:
                         f"the next stage ({peer}) is rank {refusal.rank} of {refusal.world_size} "
                         "in a running pipeline, which has no place for this rank "
                         f"{self._options.rank} of {self._options.world_size}. Stop that "
-                        "pipeline, or check RANK, WORLD_SIZE, IROH_PEER_ID and P2P_RENDEZVOUS."
+                        f"pipeline, or check RANK, WORLD_SIZE and {self._options.listed_by}."
                     )
             except BROKEN as error:
                 self._note_trouble(str(error) or "it stopped answering")

@@ -93,7 +93,7 @@ class Mesh:
         given = given_peers(options)
         next_id = given[options.next_rank].id if given else None
         secret = self._held.enter_context(stage_key(options, next_id))
-        check_own_id(given, id_of(secret), options.rank)
+        check_own_id(given, id_of(secret), options)
         sys.setswitchinterval(min(sys.getswitchinterval(), SWITCH_INTERVAL_S))
         try:
             if given or options.rendezvous:
@@ -166,7 +166,7 @@ class Mesh:
             try:
                 if typed:
                     given = parse_peers(typed, options)
-                    check_own_id(given, me.id, options.rank)
+                    check_own_id(given, me.id, options)
                     self.typed = typed
                     return given
             except LinkError as error:

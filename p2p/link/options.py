@@ -89,7 +89,12 @@ class LinkOptions:
 
     @property
     def listed_by(self) -> str:
-        return "the roster" if self.roster else "IROH_PEER_ID"
+        """What names the other stages, so that a message blames only what the user gave."""
+        if self.roster:
+            return "the roster"
+        if self.rendezvous:
+            return "P2P_RENDEZVOUS"
+        return "IROH_PEER_ID" if self.peers else "the pasted ticket"
 
     @property
     def next_rank(self) -> int:

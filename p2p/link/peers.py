@@ -50,11 +50,14 @@ def given_peers(options: LinkOptions) -> dict[int, Peer]:
     if options.roster:
         return {rank: Peer(each.id, each.addresses) for rank, each in enumerate(options.roster)}
     typed = (options.peers or "").strip()
-    return parse_peers(typed, options) if typed else {}
+    try:
+        return parse_peers(typed, options) if typed else {}
+    except LinkError as error:
+        raise LinkError(f"IROH_PEER_ID: {error}") from None
 
 
 def parse_peers(typed: str, options: LinkOptions) -> dict[int, Peer]:
-    """Read IROH_PEER_ID: the next stage, or every stage in rank order."""
+    """Read the next stage, or every stage in rank order, from a variable or the terminal."""
     # No form holds white space, so any is stray, such as the line break in a pasted ticket.
     words = [word.strip(QUOTES) for word in "".join(typed.split()).split(",")]
     peers = [_parse_peer(word) for word in words if word]
@@ -64,32 +67,49 @@ def parse_peers(typed: str, options: LinkOptions) -> dict[int, Peer]:
         given = dict(enumerate(peers))
     else:
         raise LinkError(
-            f"IROH_PEER_ID lists {len(peers)} stages, but WORLD_SIZE is {options.world_size}. "
+            f"that lists {len(peers)} stages, but WORLD_SIZE is {options.world_size}. "
             "Give the next stage alone, or all stages in rank order."
         )
     if len({peer.id for peer in peers}) < len(peers):
-        raise LinkError("IROH_PEER_ID lists one id twice. Each stage needs its own key.")
+        raise LinkError("that lists one id twice. Each stage needs its own key.")
     if options.relay_mode == "off" and not given[options.next_rank].addresses:
         raise LinkError(
-            f"IROH_PEER_ID has no address for rank {options.next_rank}, and with IROH_RELAY=off "
+            f"that has no address for rank {options.next_rank}, and with IROH_RELAY=off "
             "nothing can look one up. Give ID@HOST:PORT or that stage's ticket."
         )
     return given
 
 
-def check_own_id(given: dict[int, Peer], own_id: str, rank: int) -> None:
+def check_own_id(given: dict[int, Peer], own_id: str, options: LinkOptions) -> None:
+    rank = options.rank
+    source = options.listed_by if options.peers else "that"
     for listed_rank, peer in given.items():
         if peer.id == own_id and listed_rank != rank:
-            raise LinkError(
-                f"IROH_PEER_ID gives this stage's own id for rank {listed_rank}, but RANK is "
-                f"{rank}. Give rank {listed_rank}'s id there, and each stage its own key or "
-                "IROH_SEED."
+            problem = (
+                f"{source} gives this stage's own ticket or id for rank {listed_rank}, but this "
+                f"is rank {rank}. Give the one that rank {listed_rank} prints."
             )
+            if options.seed is not None or options.key_file:
+                variable = "P2P_KEY_FILE" if options.seed is None else "IROH_SEED"
+                problem += f" If it prints the same, give each stage its own {variable}."
+            raise LinkError(problem)
     if rank in given and given[rank].id != own_id:
         raise LinkError(
-            f"IROH_PEER_ID lists {given[rank].id} as rank {rank}, but this stage's id is "
-            f"{own_id}. Correct the list, or this stage's IROH_SEED or P2P_KEY_FILE."
+            f"{source} lists {given[rank].id} as rank {rank}, but this stage's id is {own_id}. "
+            f"Correct the list on every stage, or {bring_the_key(options)}."
         )
+
+
+def bring_the_key(options: LinkOptions) -> str:
+    """How a stage takes the place of one with another id."""
+    if options.roster:
+        return "give this stage the roster and key that the ring was started with"
+    if options.seed is not None:
+        return "give this stage the IROH_SEED of the one that it replaces"
+    return (
+        "copy the key file of the stage that this one replaces (by default in "
+        "~/.local/state/p2p-vllm/keys on its host), and name the copy in P2P_KEY_FILE"
+    )
 
 
 def _parse_peer(word: str) -> Peer:
@@ -101,14 +121,14 @@ def _parse_peer(word: str) -> Peer:
             peer = Peer(iroh.EndpointId.from_string(name.lower()).to_bytes().hex())
     except (iroh.IrohError, UnicodeError):
         raise LinkError(
-            f"IROH_PEER_ID: {name[:80]!r} ({len(name)} characters) is not a stage's id or ticket. "
+            f"{name[:80]!r} ({len(name)} characters) is not a stage's id or ticket. "
             "Give ID (64 hex digits), ID@HOST:PORT, or the whole ticket that the stage prints."
         ) from None
     if not at:
         return peer
     if not is_address(address):
         raise LinkError(
-            f"IROH_PEER_ID: {address[:80]!r} is not HOST:PORT. Write node7:4000, 10.0.0.7:4000 "
+            f"{address[:80]!r} is not HOST:PORT. Write node7:4000, 10.0.0.7:4000 "
             "or [fd00::7]:4000, with that stage's IROH_PORT."
         )
     return Peer(peer.id, (address,)).merged(peer)

@@ -99,7 +99,7 @@ def assert_linked(stages):
 
 
 class ProcessStage:
-    def __init__(self, log, prefix=(), stdin=subprocess.DEVNULL, new_session=True, **fields):
+    def __init__(self, log, prefix=(), **fields):
         self.log = log
         commands, writer = os.pipe()
         self._commands = os.fdopen(writer, "w")
@@ -107,11 +107,11 @@ class ProcessStage:
         with log.open("w") as errors:
             self.process = subprocess.Popen(
                 [*prefix, sys.executable, script, json.dumps(fields, default=str), str(commands)],
-                stdin=stdin,
+                stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=errors,
                 pass_fds=[commands],
-                start_new_session=new_session,
+                start_new_session=True,
             )
         os.close(commands)
         self.events = queue.Queue()

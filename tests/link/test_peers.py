@@ -1,3 +1,4 @@
+import re
 from contextlib import suppress
 from pathlib import Path
 
@@ -6,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from p2p.link.options import LinkError, LinkOptions
-from p2p.link.peers import Peer, check_own_id, parse_peers
+from p2p.link.peers import Peer, check_own_id, given_peers, parse_peers
 from tests.link.stages import seed_id
 
 A, B, C = map(seed_id, range(3))
@@ -54,8 +55,8 @@ def test_a_list_names_all_ranks_in_order_and_may_mix_forms():
     ],
 )
 def test_a_mistyped_peer_is_explained(typed, complaint):
-    with pytest.raises(LinkError, match=complaint):
-        parse_peers(typed, OPTIONS)
+    with pytest.raises(LinkError, match=f"^IROH_PEER_ID: .*{complaint}"):
+        given_peers(LinkOptions(0, 3, typed))
 
 
 @given(st.sampled_from(["", B, f"{B}@", "endpoint"]), st.text())
@@ -69,13 +70,25 @@ def test_a_bare_id_is_refused_when_nothing_could_look_it_up():
         parse_peers(B, LinkOptions(0, 2, relay="OFF"))
 
 
-def test_a_stage_must_be_at_its_own_place_in_the_list_and_nowhere_else():
-    with pytest.raises(LinkError, match="own id for rank 1, but RANK is 0"):
-        check_own_id(parse_peers(A, OPTIONS), A, rank=0)
-    with pytest.raises(
-        LinkError, match=f"lists {A} as rank 0, but this stage's id is {seed_id(9)}"
-    ):
-        check_own_id(parse_peers(f"{A},{B},{C}", OPTIONS), seed_id(9), rank=0)
+@pytest.mark.parametrize(
+    ("fields", "named"),
+    [
+        ({}, []),
+        ({"peers": A}, ["IROH_PEER_ID"]),
+        ({"peers": A, "seed": 0}, ["IROH_PEER_ID", "IROH_SEED"]),
+        ({"key_file": Path("key")}, ["P2P_KEY_FILE"]),
+    ],
+)
+def test_a_stages_own_ticket_is_named_as_that_with_only_the_variables_that_are_set(fields, named):
+    options = LinkOptions(0, 3, **fields)
+    with pytest.raises(LinkError, match="own ticket or id for rank 1, but this is rank 0") as error:
+        check_own_id(parse_peers(Peer(A).ticket, options), A, options)
+    assert re.findall(r"\w+_\w+", str(error.value)) == named
+
+
+def test_a_stage_that_is_not_on_its_own_list_is_told_to_bring_the_key():
+    with pytest.raises(LinkError, match=f"lists {A} as rank 0, but .* {seed_id(9)}.*P2P_KEY_FILE"):
+        check_own_id(parse_peers(f"{A},{B},{C}", OPTIONS), seed_id(9), OPTIONS)
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,7 @@
 """Stages as processes: killed, frozen, interrupted, at a terminal, and watched by strace."""
 
 import asyncio
-import os
-import pty
 import re
-import select
 import shutil
 import signal
 import time
@@ -14,7 +11,8 @@ import pytest
 from p2p.link.greeting import VERSION, Greeting
 from p2p.link.peers import Peer
 from tests.link.by_hand import answer, calling, open_link
-from tests.link.stages import PATIENCE_S, assert_linked, eventually, ring_options, seed_id
+from tests.link.stages import assert_linked, eventually, ring_options, seed_id
+from tests.support.console import Console
 
 DNS_PORT = 53
 # iroh has no switch for these: it looks for the default route with a `connect` that sends nothing
@@ -95,52 +93,33 @@ def test_with_no_peer_and_no_terminal_the_error_says_what_to_set(spawn):
     assert "Set IROH_PEER_ID to rank 1's id" in message and seed_id(0) in message
 
 
-class Console:
-    def __init__(self, spawn, piped_stdin=False, **fields):
-        self._screen, terminal = pty.openpty()
-        self._shown = ""
-        prefix = ["setsid", "--ctty"]
-        if piped_stdin:
-            prefix += ["sh", "-c", 'exec 9<&0; echo a prompt | "$@"', "sh"]
-        # setsid forks if it leads a group, and the stage would then not be the process we hold.
-        self.stage = spawn(prefix=prefix, stdin=terminal, new_session=False, **fields)
-        os.close(terminal)
-
-    def wait_for(self, pattern):
-        while not (match := re.search(pattern, self._shown)):
-            assert select.select([self._screen], [], [], PATIENCE_S)[0], self._shown
-            self._shown += os.read(self._screen, 4096).decode()
-        self._shown = self._shown[match.end() :]
-        return match[0].strip()
-
-    def type(self, text):
-        os.write(self._screen, text.encode())
+def at_console(spawn, piped_stdin=False, **fields):
+    console = Console()
+    pipe = ["sh", "-c", 'exec 9<&0; echo a prompt | "$@"', "sh"] if piped_stdin else []
+    return console, spawn(prefix=[*console.prefix, *pipe], world_size=2, relay="off", **fields)
 
 
 def test_stages_meet_by_tickets_pasted_at_their_terminals(spawn):
-    consoles = [
-        Console(spawn, piped_stdin=rank == 0, rank=rank, world_size=2, relay="off")
-        for rank in (0, 1)
-    ]
-    tickets = [console.wait_for(r"endpoint\w+\s") for console in consoles]
-    for typed, complaint in (("oops", "not a stage's id"), (tickets[0], "own id")):
-        consoles[0].type(f"{typed}\n")
-        consoles[0].wait_for(complaint)
-    for console, ticket in zip(consoles, reversed(tickets), strict=True):
-        console.wait_for(r"Paste rank \d's ticket: ")
-        console.type(f" {ticket} \n")
-    for console in consoles:
-        console.stage.expect("joined")
-    assert consoles[0].stage.ask("echo", 1, 10)["same"]
+    first, stage = at_console(spawn, piped_stdin=True, rank=0)
+    second, _ = at_console(spawn, rank=1)
+    own, other = first.ticket(), second.ticket()
+    for typed, cause in (("oops", "not a stage's id"), (own, "this stage's own ticket")):
+        first.paste(typed)
+        complaint = first.wait_for(f".*{cause}.*\n")
+        assert "IROH_" not in complaint
+    first.paste(other)
+    second.paste(own)
+    stage.expect("joined")
+    assert stage.ask("echo", 1, 10)["same"]
 
 
 @pytest.mark.parametrize(("key", "status"), [("\x03", 130), ("\x04", 1)], ids=["ctrl-c", "ctrl-d"])
 def test_the_question_can_be_left(spawn, key, status):
-    console = Console(spawn, rank=0, world_size=2, relay="off")
+    console, stage = at_console(spawn, rank=0)
     console.wait_for("Paste")
     console.type(key)
-    assert console.stage.finish() == status
-    assert "Traceback" not in console.stage.log.read_text()
+    assert stage.finish() == status
+    assert "Traceback" not in stage.log.read_text()
 
 
 def strace(output):

@@ -13,6 +13,7 @@ import pytest
 from p2p.bench.isolation import CLONE_NEWNET
 from p2p.bench.network import Network
 from tests.support import reference
+from tests.support.console import Console
 from tests.support.hub import serve_hub
 from tests.support.ranks import EXACT, ROOT
 from tests.support.relay import running_relay
@@ -77,20 +78,29 @@ def test_the_two_machine_recipe_runs_from_uploaded_shards_50_ms_apart(ranks, mod
             env=hub.env(ranks.folder / "uploader"),
             prefix=network.prefix(2),
         ).succeeds()
-        ring = {}
-        for rank in (1, 0):
-            variables = dict(pair.split("=") for pair in shlex.split(exports[rank]))
-            ring[rank] = ranks.start(
-                *("--model", f"user/tiny-{rank}.2", *EXACT, *ranks.files(ROWS)),
-                env=variables | hub.env(ranks.folder / f"home-{rank}") | {"IROH_RELAY": relay},
-                prefix=network.prefix(rank),
-            )
-            ring[1].wait_for("waiting for")
-        for rank in ring.values():
+        ring, consoles = [], [Console(), Console()]
+        for rank, console in enumerate(consoles):
+            home = ranks.folder / f"home-{rank}"
+            variables = dict(pair.split("=") for pair in shlex.split(exports[rank], comments=True))
+            variables |= hub.env(home) | {"XDG_STATE_HOME": home, "IROH_RELAY": relay}
+            arguments = ["--model", f"user/tiny-{rank}.2", *EXACT, *ranks.files(ROWS)]
+            prefix = [*network.prefix(rank), *console.prefix]
+            ring.append(ranks.start(*arguments, env=variables, prefix=prefix))
+        tickets = [console.ticket() for console in consoles]
+        for console, ticket in zip(consoles, reversed(tickets), strict=True):
+            console.paste(ticket)
+        for rank in ring:
             assert hub.token not in rank.succeeds().log
             round_trips = re.findall(r"link .*, round trip (\d+) ms", rank.log)
             assert min(map(int, round_trips)) >= 50
     assert_exact(ranks, model("qwen3"))
+    assert len({key.read_bytes() for key in ranks.folder.glob("home-*/**/*.key")}) == 2
+
+
+def test_no_recipe_or_example_derives_a_key_from_a_seed():
+    folders = [ROOT / name for name in ("docs", "examples", "slurm", "scripts")]
+    for path in [ROOT / "README.md", *(path for each in folders for path in each.rglob("*.*"))]:
+        assert not re.search(rb"(?i)iroh.seed[=: ]+[$\d]", path.read_bytes()), path
 
 
 @pytest.mark.slow
