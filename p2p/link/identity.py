@@ -1,6 +1,5 @@
 """A stage's secret key: derived from a seed, kept in a file, or fresh."""
 
-import fcntl
 import logging
 import os
 import secrets
@@ -10,13 +9,14 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Annotated, BinaryIO, Literal
+from typing import Annotated, Literal
 
 import iroh
 import msgspec
 
 from p2p.files import state_folder
 from p2p.link.options import LinkError, LinkOptions
+from p2p.locks import Held, Lock
 
 log = logging.getLogger(__name__)
 
@@ -146,16 +146,22 @@ def _default_key(rank: int, next_id: str | None, held: ExitStack) -> bytes:
 
 def _claim(path: Path, held: ExitStack) -> bytes | None:
     """Lock and read a key file, made first if need be. None if another stage holds it."""
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    real = path.resolve()
+    try:
+        held.enter_context(Lock(real.with_name(f".{real.name}.lock")))
+    except Held:
+        return None
+    except OSError as error:  # Keys are often mounted read-only.
+        log.debug("%s cannot be locked: %s", path, error)
     if not path.exists():
         _create(path)
-    # NFS grants an exclusive lock only on a file that is open for writing.
-    file = held.enter_context(path.open("r+b" if os.access(path, os.W_OK) else "rb"))
-    if not _lock(file):
-        return None
-    if os.fstat(file.fileno()).st_mode & 0o077:
+    with path.open("rb") as file:
+        content, mode = file.read(4096), os.fstat(file.fileno()).st_mode
+    if mode & 0o077:
         log.warning("other users can read the key in %s. Run: chmod 600 %s", path, path)
     try:
-        return msgspec.json.decode(file.read(4096), type=KeyFile).secret
+        return msgspec.json.decode(content, type=KeyFile).secret
     except (ValueError, msgspec.DecodeError):
         raise LinkError(
             f"{path} is not a key file of this version. Move it away to get a new key, "
@@ -163,19 +169,8 @@ def _claim(path: Path, held: ExitStack) -> bytes | None:
         ) from None
 
 
-def _lock(file: BinaryIO) -> bool:
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    except OSError:
-        log.debug("%s is on a file system without locks", file.name)
-    return True
-
-
 def _create(path: Path) -> None:
     """The file appears whole, with mode 0600, and of two racing stages only one makes it."""
-    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     with tempfile.NamedTemporaryFile(dir=path.parent) as draft:
         draft.write(msgspec.json.encode(KeyFile(1, secrets.token_bytes(32))) + b"\n")
         draft.flush()

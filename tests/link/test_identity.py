@@ -1,3 +1,4 @@
+import errno
 import platform
 import stat
 import subprocess
@@ -5,6 +6,7 @@ import sys
 
 import pytest
 
+from p2p import locks
 from p2p.link.identity import id_of, stage_key
 from p2p.link.options import LinkError, LinkOptions
 from tests.link.stages import seed_id
@@ -82,6 +84,38 @@ def test_a_named_key_file_serves_one_stage_at_a_time(tmp_path):
     with key(key_file=path) as second:
         assert first == second
     assert list(path.parent.iterdir()) == [path]
+
+
+@pytest.mark.parametrize("number", [errno.ENOLCK, 524])
+def test_two_pipelines_get_keys_of_their_own_where_flock_fails(monkeypatch, number):
+    def flock(*_):
+        raise OSError(number, "no locks here")
+
+    monkeypatch.setattr("fcntl.flock", flock)
+    monkeypatch.setattr(locks, "BEAT_S", 0.1)
+    with key() as first, key() as second:
+        assert first != second
+    with key() as again:
+        assert again == first
+
+
+def test_a_key_on_a_read_only_mount_is_used(tmp_path):
+    with key(key_file=tmp_path / "key") as secret:
+        pass
+    mount = 'mount -o bind,ro "$0" "$0" && exec "$@"'
+    command = [sys.executable, "-m", "p2p", "id", "--only=id", "--iroh-relay=off"]
+    command = [
+        "unshare",
+        "-rm",
+        "sh",
+        "-c",
+        mount,
+        tmp_path,
+        *command,
+        "--key-file",
+        tmp_path / "key",
+    ]
+    assert subprocess.check_output(command, text=True).strip() == id_of(secret)
 
 
 def test_a_key_file_that_others_can_read_gets_a_warning(tmp_path, caplog):
