@@ -22,6 +22,7 @@ ATTEMPT_S = 15
 RELAY_WAIT_S = 5
 CLOSE_S = 1
 PORT_WAIT_S = 5  # an endpoint that has just closed keeps its port for up to 3 s
+_LOOPBACK = {socket.AF_INET: "127.0.0.1", socket.AF_INET6: "[::1]"}
 
 
 class Endpoint:
@@ -69,8 +70,7 @@ class Endpoint:
     async def close(self) -> None:
         """Hang up on everyone, waiting CLOSE_S at most."""
         try:
-            with suppress(TimeoutError, iroh.IrohError):
-                await asyncio.wait_for(self.inner.close(), CLOSE_S)
+            await _close(self.inner)
         finally:
             if self._bridge:
                 self._bridge.close()
@@ -156,6 +156,37 @@ class Endpoint:
         return None
 
 
+async def is_gone(
+    peer: iroh.EndpointId, relay: str, options: LinkOptions, timeout_s: float
+) -> bool:
+    """Whether the relay takes a call for the peer, and the peer does not.
+
+    The call is from an endpoint of its own, since a stage's sends all that it has for a peer down
+    the path that it has chosen. A relay that admits only listed ids leaves the question open.
+    """
+    builder = iroh.EndpointBuilder()
+    builder.apply_minimal()
+    builder.relay_mode(_relay_by_tcp(relay))
+    with suppress(iroh.IrohError, LinkError):
+        for address in _probe_port(0, _LOOPBACK):
+            builder.bind_addr(address)
+        caller = await builder.bind()
+        try:
+            await caller.online()
+            call = caller.connect(iroh.EndpointAddr(peer, relay, []), _alpn(options))
+            await asyncio.wait_for(call, timeout_s)
+        except TimeoutError:
+            return True
+        finally:
+            await _close(caller)
+    return False
+
+
+async def _close(endpoint: iroh.Endpoint) -> None:
+    with suppress(TimeoutError, iroh.IrohError):
+        await asyncio.wait_for(endpoint.close(), CLOSE_S)
+
+
 def _alpn(options: LinkOptions) -> bytes:
     # The version is in the greeting instead, so that two versions can tell each other theirs.
     return f"p2p-vllm/{options.purpose}".encode()
@@ -166,9 +197,13 @@ def _own_relay(route: Route | None, bridge: Bridge | None) -> iroh.RelayMode:
         return iroh.RelayMode.disabled()
     if bridge is None:
         return iroh.RelayMode.custom_from_urls([route.url])
-    # With no QUIC port, since the bridge carries TCP alone.
+    return _relay_by_tcp(bridge.url)
+
+
+def _relay_by_tcp(url: str) -> iroh.RelayMode:
+    """With no QUIC port, on which iroh would ask for its public address."""
     relays = iroh.RelayMap.empty()
-    relays.insert(iroh.RelayConfig(url=bridge.url))
+    relays.insert(iroh.RelayConfig(url=url))
     return iroh.RelayMode.custom(relays)
 
 
@@ -204,7 +239,7 @@ def _hosts(interface: str | None) -> dict[socket.AddressFamily, str]:
         raise LinkError(
             f"P2P_INTERFACE is {interface!r}, but this host has addresses only on {names}."
         )
-    return {socket.AF_INET: "127.0.0.1", socket.AF_INET6: "[::1]"} | usable[interface]
+    return _LOOPBACK | usable[interface]
 
 
 async def _bind_addresses(port: int, hosts: dict[socket.AddressFamily, str]) -> list[str]:

@@ -6,13 +6,14 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 
 import iroh
 
 from p2p.link import calls, frames
 from p2p.link.calls import Steps
+from p2p.link.endpoint import is_gone
 from p2p.link.frames import MAX_FRAME_BYTES, BadFrame
 from p2p.link.heartbeat import Heartbeat
 from p2p.link.jobs import Job
@@ -27,6 +28,7 @@ log = logging.getLogger(__name__)
 CLOSED_CLEANLY = "closed its link cleanly"
 AT_ONCE_BYTES = 256 * 1024  # a larger frame is copied by the link's thread, and not the caller's
 LAST_FRAMES_S = 0.5
+FAILOVER_S = 20  # iroh leaves a dead direct path for the relay after 15 s, which cannot be set
 
 OnFrame = Callable[[int, memoryview], None]
 OnLost = Callable[[int, str], None]
@@ -160,19 +162,36 @@ class Link:
         Any packet counts, so a slow link is alive in the middle of a frame, and the peer's iroh
         thread acknowledges a heartbeat even while the peer's GIL is held. Silence is counted in
         beats, so a stall of our own counts as one.
+
+        A dead direct path is as silent as a dead peer. If a relay stands by, the link waits for
+        iroh to move there, unless the peer turns out to be gone from the relay too.
         """
         timeout_s = self._options.silence_timeout_s
         beat_s = min(0.5, timeout_s / 10)
         packets = silent_beats = 0
-        while silent_beats * beat_s < timeout_s:
-            with suppress(iroh.IrohError):
-                calls.send_datagram(self._connections[0], self._heartbeat.beat(time.monotonic()))
-            await asyncio.sleep(beat_s)
-            before = packets
-            packets = sum(calls.stats(each).udp_rx_datagrams for each in self._connections)
-            silent_beats = silent_beats + 1 if packets == before else 0
-            self._look_at_paths()
-        self._end(f"has been silent for {timeout_s:g} s")
+        gone: asyncio.Task[bool] | None = None
+        with ExitStack() as probes:
+            while True:
+                with suppress(iroh.IrohError):
+                    beat = self._heartbeat.beat(time.monotonic())
+                    calls.send_datagram(self._connections[0], beat)
+                await asyncio.sleep(beat_s)
+                before = packets
+                packets = sum(calls.stats(each).udp_rx_datagrams for each in self._connections)
+                silent_beats = silent_beats + 1 if packets == before else 0
+                self._look_at_paths()
+                silent_s = silent_beats * beat_s
+                if silent_s < timeout_s / 4:
+                    probes.close()
+                    gone = None
+                elif gone is None and (relay := _spare_relay(self._connections)):
+                    peer = self._connections[0].remote_id()
+                    gone = asyncio.create_task(is_gone(peer, relay, self._options, timeout_s / 2))
+                    probes.callback(gone.cancel)
+                may_move = gone is not None and not (gone.done() and gone.result())
+                if silent_s >= (max(timeout_s, FAILOVER_S) if may_move else timeout_s):
+                    break
+        self._end(f"has been silent for {silent_s:.2g} s")
 
     def _hear_heartbeats(self) -> Steps[None]:
         while True:
@@ -217,6 +236,14 @@ class Link:
                 self._look_at_paths()
             else:
                 await asyncio.sleep(0.5)
+
+
+def _spare_relay(connections: list[iroh.Connection]) -> str | None:
+    """The relay that iroh would move to, as iroh knows it."""
+    paths = (path for each in connections for path in calls.paths(each))
+    return next(
+        (path.remote_addr for path in paths if path.is_relay and not path.is_selected), None
+    )
 
 
 def _selected_path(connection: iroh.Connection) -> Path | None:

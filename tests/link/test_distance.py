@@ -1,8 +1,13 @@
 """Links between hosts of an emulated network."""
 
+import re
 import time
+from contextlib import contextmanager
+
+import pytest
 
 from p2p.bench.network import Network
+from p2p.link.link import FAILOVER_S
 from tests.link.stages import eventually, seed_id
 from tests.support.relay import running_relay
 
@@ -88,3 +93,33 @@ def test_bare_ids_meet_through_a_relay_and_go_direct_once_they_can(spawn):
         network.restore()
         eventually(lambda: "rank 1: direct, round trip" in first.log.read_text())
         assert first.ask("echo", 1, 300_000)["same"]
+
+
+@contextmanager
+def direct_beside_a_relay(spawn, silence_timeout_s, **relay):
+    with (
+        Network(hosts=3, rtt_s=0.01) as network,
+        running_relay(network.address(2), network.prefix(2), **relay) as url,
+    ):
+        stages = pair(spawn, network, False, relay=url, silence_timeout_s=silence_timeout_s)
+        for rank, stage in enumerate(stages):
+            eventually(lambda: stage.ask("status", 1 - rank)["direct"])  # noqa: B023
+        yield network, *stages
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ids", ["", f"{seed_id(0)},{seed_id(1)}"], ids=["open", "listed-ids"])
+def test_a_link_moves_to_the_relay_when_its_direct_path_dies(spawn, ids):
+    """iroh's own pings cross the relay 5 s apart, and often one way alone: too few to count on."""
+    with direct_beside_a_relay(spawn, 4, only_id=ids) as (network, first, second):
+        network.cut(0, 1)
+        assert first.ask("echo", 1, 300_000)["same"]
+        eventually(lambda: not first.ask("status", 1)["direct"])
+        assert second.events.empty()
+
+
+def test_a_killed_stage_gets_no_time_to_move_to_the_relay(spawn):
+    with direct_beside_a_relay(spawn, 2) as (_, first, second):
+        second.process.kill()
+        silent_s = re.fullmatch("has been silent for (.*) s", first.expect("lost")["reason"])[1]
+        assert float(silent_s) < FAILOVER_S / 2

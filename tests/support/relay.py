@@ -29,7 +29,8 @@ def running_relay(host="127.0.0.1", prefix=(), certificate="", name="", only_id=
     """Yields the URL for IROH_RELAY.
 
     `certificate` is a PEM file with its key, for TLS. With a `name`, the relay answers only
-    requests for that host, as it would behind a web server. `only_id` turns all others away.
+    requests for that host, as it would behind a web server. `only_id`, one id or several
+    joined by commas, turns all others away.
     """
     with running(__file__, host, certificate, name, only_id, prefix=prefix) as port:
         yield f"{'https' if certificate else 'http'}://{host}:{port}"
@@ -52,7 +53,7 @@ async def serve(host, certificate, name, only_id):
             kind, body = message.data[:1], message.data[1:]
             if kind == CLIENT_AUTH:
                 sender = body[:32]
-                if only_id not in ("", sender.hex()):
+                if only_id and sender.hex() not in only_id:
                     break
                 await client.send_bytes(CONFIRM)
                 clients[sender] = client
