@@ -7,7 +7,7 @@ import iroh
 import msgspec
 
 from p2p.link.options import MAX_WORLD_SIZE
-from p2p.link.peers import Peer, printable
+from p2p.link.peers import Id, Peer, printable
 
 VERSION = 3
 MAX_GREETING_BYTES = 256 * 1024
@@ -36,6 +36,10 @@ class Greeting(Basics):
     number: Number = 0
     # The sender's ring has closed without the caller.
     refused: bool = False
+    # The id by which the sender knows the caller's rank, where that is not the caller's.
+    expects: Id | None = None
+    # The sender was on a ring that broke, so the ids that it knows are no mistake.
+    again: bool = False
     # Why the sender is stopping.
     fault: Annotated[str, msgspec.Meta(max_length=MAX_FAULT_LETTERS)] | None = None
     # The fault ends the run. Any other is only the sender's own, to stages that meet again.

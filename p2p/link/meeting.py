@@ -10,6 +10,7 @@ for a fault that ends the run, and not for a newcomer's mistakes.
 
 import asyncio
 import logging
+import time
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from typing import Any
@@ -27,7 +28,7 @@ from p2p.link.greeting import (
 )
 from p2p.link.link import Connections
 from p2p.link.options import LinkError, LinkOptions
-from p2p.link.peers import Peer, given_peers, printable
+from p2p.link.peers import Peer, bring_the_key, given_peers, printable
 from p2p.link.rendezvous import Rendezvous
 from p2p.link.roster import Roster
 
@@ -35,9 +36,8 @@ log = logging.getLogger(__name__)
 
 ANSWER_S = 10
 LINGER_S = 4  # how long a stage that is stopping stays to tell the others why
-REFUSED_S = (
-    20  # time enough for an earlier run to exit, or a ring to miss the stage that we replace
-)
+# Time enough for an earlier run to exit, or a ring to miss the stage that we replace.
+REFUSED_S = 25
 KNOCK_S = 2
 REMINDER_S = 30
 MAX_CALLERS = 64
@@ -58,7 +58,11 @@ class Meeting:
         self._id = endpoint.describe().id
         self.roster = before.renewed() if before else Roster(options, self._id)
         self._again = before is not None
-        self._folder = Rendezvous(options.rendezvous, options.rank) if options.rendezvous else None
+        self._folder = (
+            Rendezvous(options.rendezvous, options.rank, options.trusts_folder)
+            if options.rendezvous
+            else None
+        )
         self._following: iroh.Connection | None = None
         self._unlinked = options.linked_ranks
         self._partial: dict[int, Connections] = {}
@@ -158,9 +162,8 @@ class Meeting:
     # Calls that this stage makes.
 
     async def _follow_next(self) -> None:
-        clock = asyncio.get_running_loop().time
         rank = self._options.next_rank
-        refused_since, silence_s = None, self._options.silence_timeout_s
+        refused_at = None
         while True:
             connection, peer = await self._endpoint.dial(
                 lambda: self.roster.given.get(rank), self._note_trouble
@@ -168,29 +171,52 @@ class Meeting:
             self._following = connection
             try:
                 refusal = await self._ask_until_refused(connection, peer)
-                self._note_trouble("it belongs to a pipeline that is already running")
-                refused_since = refused_since or clock()
-                if clock() - refused_since > REFUSED_S + max(0, silence_s - 10):
-                    self.fail(
-                        f"the next stage ({peer}) is rank {refusal.rank} of {refusal.world_size} "
-                        "in a running pipeline, which has no place for this rank "
-                        f"{self._options.rank} of {self._options.world_size}. Stop that "
-                        f"pipeline, or check RANK, WORLD_SIZE and {self._options.listed_by}."
-                    )
+                refused_at = refused_at or time.monotonic()
+                self._note_refusal(refusal, peer, refused_at)
             except BROKEN as error:
                 self._note_trouble(str(error) or "it stopped answering")
-                refused_since = None
+                refused_at = None
             if self._unlinked:
                 self.roster.ahead = []
             await asyncio.sleep(0.5)
 
+    def _note_refusal(self, refusal: Greeting, peer: Peer, since: float) -> None:
+        options = self._options
+        self._note_trouble("it belongs to a pipeline that is already running")
+        self._fail_if_lasting(
+            f"the next stage ({peer}) is rank {refusal.rank} of {refusal.world_size} in a running "
+            f"pipeline, which has no place for this rank {options.rank} of {options.world_size}. "
+            f"Stop that pipeline, or check RANK, WORLD_SIZE and {options.listed_by}.",
+            since,
+        )
+
+    def _note_wrong_key(self, answer: Greeting, since: float) -> None:
+        """It passes if the stage before is started with our id, so it is not fatal at once."""
+        options = self._options
+        problem = (
+            f"rank {answer.rank} refuses this stage: it knows rank {options.rank} by the id "
+            f"{answer.expects}, but this stage's id is {self._id}. Start the other stages again "
+            f"with this id, or {bring_the_key(options)}."
+        )
+        self._warn(problem)
+        if answer.again:
+            self._fail_if_lasting(problem, since)
+
+    def _fail_if_lasting(self, fault: str, since: float) -> None:
+        if time.monotonic() - since > REFUSED_S + max(0, self._options.silence_timeout_s - 10):
+            self.fail(fault)
+
     async def _ask_until_refused(self, connection: iroh.Connection, peer: Peer) -> Greeting:
         rank = self._options.next_rank
-        pause_s = 0.0
+        pause_s, accepted_at = 0.0, time.monotonic()
         while True:
             answer, _ = await self._ask(connection, rank)
             if answer.refused:
                 return answer
+            if answer.expects:
+                self._note_wrong_key(answer, accepted_at)
+            else:
+                accepted_at = time.monotonic()
             before = self.roster.ahead
             if self._unlinked and not self._fault:
                 self.roster.learn(peer, answer.roster)
@@ -220,6 +246,7 @@ class Meeting:
 
     async def _watch_folder(self, folder: Rendezvous) -> None:
         pause_s, listed = 0.02, given_peers(self._options)
+        clear_at = time.monotonic()
         while True:
             found = await asyncio.to_thread(folder.exchange, self._endpoint.describe())
             for rank, peer in found.items():
@@ -229,6 +256,15 @@ class Meeting:
                     self.roster.given[rank] = peer
                 elif rank in listed and listed[rank].id == peer.id:
                     self.roster.given[rank] = peer.merged(listed[rank])
+            if self._again or self._options.next_rank not in folder.foreign:
+                clear_at = time.monotonic()
+            else:
+                self._fail_if_lasting(
+                    f"{folder.unreadable[self._options.next_rank]}, and stages that meet in a "
+                    "folder must run as one user. Give this pipeline a P2P_RENDEZVOUS of its own, "
+                    "or use a roster (`p2p roster init`) to meet another user's stages.",
+                    clear_at,
+                )
             # The stage that we follow may have been killed, and a new one started in its place.
             following, named = self._following, self.roster.given.get(self._options.next_rank)
             if following and named and id_at(following) != named.id:
@@ -322,22 +358,33 @@ class Meeting:
         if not self._unlinked and (question.link or rank not in (None, question.rank)):
             return self._greeting(refused=True)
         if rank is None:
-            self._note_stranger(caller, question)
-        else:
-            self._compare(question, rank)
-            if question.fault:
-                self._told.add(caller)
+            return self._answer_stranger(caller, question)
+        self._compare(question, rank)
+        if question.fault:
+            self._told.add(caller)
         expected = rank in self._unlinked - self._options.dialled_ranks
         in_turn = question.number in (0, len(self._partial.get(question.rank, ())))
         if question.link and expected and in_turn and self.roster.closed and not self._fault:
             return self._greeting(link=True)
         return self._greeting(roster=self.roster.shared(self._endpoint.describe()))
 
+    def _answer_stranger(self, caller: str, question: Greeting) -> Greeting:
+        """A stranger cannot stop this stage, but it may be a stage that was set up wrongly."""
+        question.fault, expects = None, None
+        problem = greeting.disagreement(self._greeting(), question, None)
+        known = None if self._options.trusts_folder else self.roster.peer(question.rank)
+        if known and not problem:
+            expects = known.id
+            problem = f"it says it is rank {question.rank}, but that has the id {expects}."
+        if problem:
+            self._warn(f"ignoring a call from {caller}: {problem}")
+        return self._greeting(roster=self.roster.shared(self._endpoint.describe()), expects=expects)
+
     # Shared by both.
 
     def _greeting(self, **fields: Any) -> Greeting:
         basics = greeting.VERSION, self._options.rank, self._options.world_size
-        return Greeting(*basics, fault=self._fault, final=self._final, **fields)
+        return Greeting(*basics, fault=self._fault, final=self._final, again=self._again, **fields)
 
     def _compare(self, theirs: Greeting, rank: int) -> None:
         problem = greeting.disagreement(self._greeting(), theirs, rank)
@@ -355,19 +402,6 @@ class Meeting:
         if len(self._partial[rank]) == self._options.connections_to(rank):
             self._on_link(rank, self._partial.pop(rank))
             self._unlinked.discard(rank)
-
-    def _note_stranger(self, caller: str, question: Greeting) -> None:
-        """A stranger cannot stop this stage, but it may be a stage that was set up wrongly."""
-        question.fault = None
-        options = self._options
-        listed = None if options.trusts_folder else self.roster.given.get(question.rank)
-        problem = greeting.disagreement(self._greeting(), question, None)
-        if listed and not problem:
-            problem = (
-                f"it says it is rank {question.rank}, but {options.listed_by} has {listed.id}."
-            )
-        if problem:
-            self._warn(f"ignoring a call from {caller}: {problem}")
 
     def _note_trouble(self, trouble: str) -> None:
         self._trouble = f": {printable(trouble)}"

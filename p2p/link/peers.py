@@ -9,11 +9,12 @@ from p2p.link.options import MAX_ADDRESSES, LinkError, LinkOptions, is_address
 
 QUOTES = "\"'`\u2018\u2019\u201c\u201d"
 
+Id = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{64}\Z")]
 Address = Annotated[str, msgspec.Meta(max_length=300)]
 
 
 class Peer(msgspec.Struct, frozen=True):
-    id: Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{64}\Z")]
+    id: Id
     addresses: Annotated[tuple[Address, ...], msgspec.Meta(max_length=MAX_ADDRESSES)] = ()
     relay: Address | None = None
 

@@ -167,7 +167,9 @@ def test_a_wrong_id_for_the_next_stage_is_pointed_out(start, caplog):
     ring[1]["peers"] = ring[1]["peers"].replace(seed_id(0), seed_id(7))
     for fields in ring:
         start(**fields)
-    eventually(lambda: f"it says it is rank 0, but IROH_PEER_ID has {seed_id(7)}" in caplog.text)
+    eventually(lambda: f"it says it is rank 0, but that has the id {seed_id(7)}" in caplog.text)
+    told = f"rank 0: rank 1 refuses this stage: it knows rank 0 by the id {seed_id(7)}"
+    eventually(lambda: told in caplog.text)
 
 
 def test_a_late_double_gives_up_and_the_pipeline_goes_on(start, monkeypatch):

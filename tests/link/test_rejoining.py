@@ -6,11 +6,12 @@ from contextlib import ExitStack
 
 import pytest
 
+from p2p.link import meeting
 from p2p.link.channel import Channel, RingBroken, StageLost
-from p2p.link.identity import id_of, key_from_seed
-from p2p.link.options import LinkOptions
+from p2p.link.identity import new_key
+from p2p.link.options import LinkError, LinkOptions, Listed
 from p2p.ring.messages import Call, Finish, Plan, encode
-from tests.link.stages import free_ports
+from tests.link.stages import free_ports, seed_id
 
 
 class Ring(ExitStack):
@@ -19,16 +20,17 @@ class Ring(ExitStack):
     def __init__(self, size, **options):
         super().__init__()
         self._options = {"relay": "off", "rejoin_timeout_s": 60} | options
-        self._ports = free_ports(size)
+        self.ports = free_ports(size)
         self._threads = self.enter_context(ThreadPoolExecutor(size))
-        self.stages = [self.open(rank, port) for rank, port in enumerate(self._ports)]
+        self.stages = [self.open(rank, port) for rank, port in enumerate(self.ports)]
         self.join()
 
-    def open(self, rank, port=0):
-        size = len(self._ports)
+    def open(self, rank, port=0, **changes):
+        size = len(self.ports)
         after = (rank + 1) % size
-        peer = f"{id_of(key_from_seed(after))}@127.0.0.1:{self._ports[after]}"
-        options = LinkOptions(rank, size, peer, seed=rank, port=port, **self._options)
+        peer = f"{seed_id(after)}@127.0.0.1:{self.ports[after]}"
+        fields = {"peers": peer, "seed": rank, "port": port} | self._options | changes
+        options = LinkOptions(rank, size, **fields)
         return self.enter_context(Channel(options, lambda _: None))
 
     def join(self):
@@ -56,6 +58,42 @@ def test_a_stage_that_returns_on_another_port_is_found_and_old_messages_are_gone
         ring.stages[lost] = ring.open(lost)
         ring.join()
         assert (ring.stages[0].recoveries, ring.stages[0].loss) == (1, None)
+
+
+@pytest.mark.parametrize(("size", "lost"), [(2, 0), (4, 2)])
+def test_a_replacement_with_a_key_of_its_own_is_told_what_to_do(size, lost, monkeypatch, caplog):
+    monkeypatch.setattr(meeting, "REFUSED_S", 0.2)
+    monkeypatch.setattr(meeting, "LINGER_S", 0.1)
+    with Ring(size) as ring:
+        ring.stages[lost].leave("It was stopped.")
+        ring.stages[lost].__exit__(None, None, None)
+        with pytest.raises(LinkError, match=f"rank {lost} .*{seed_id(lost)[:10]}.*P2P_KEY_FILE"):
+            ring.open(lost, seed=None, join_timeout_s=20).join()
+        assert f"it says it is rank {lost}, but that has the id {seed_id(lost)}" in caplog.text
+        ring.stages[lost] = ring.open(lost)
+        ring.join()
+
+
+def test_a_replacement_with_the_key_of_another_roster_is_told_what_to_do(monkeypatch, tmp_path):
+    monkeypatch.setattr(meeting, "REFUSED_S", 0.2)
+    monkeypatch.setattr(meeting, "LINGER_S", 0.1)
+    with Ring(2) as ring:
+        ring.remove(1)
+        key = tmp_path / "stage-1.key"
+        roster = Listed(seed_id(0), (f"127.0.0.1:{ring.ports[0]}",)), Listed(new_key(key))
+        other = {"roster": roster, "key_file": key, "seed": None, "peers": None}
+        with pytest.raises(LinkError, match="the roster and key that the ring was started with"):
+            ring.open(1, join_timeout_s=20, **other).join()
+
+
+def test_a_new_key_is_let_in_once_the_stage_before_is_started_with_its_id():
+    with Ring(3) as ring:
+        ring.remove(2)
+        ring.stages[1].__exit__(KeyboardInterrupt, KeyboardInterrupt(), None)
+        (port,) = free_ports(1)
+        ring.stages[2] = ring.open(2, port, seed=7)
+        ring.stages[1] = ring.open(1, peers=f"{seed_id(7)}@127.0.0.1:{port}")
+        ring.join()
 
 
 def test_a_garbled_message_makes_a_running_ring_form_again():

@@ -128,7 +128,9 @@ def ask(bridge, request):
 
 def test_the_bridge_passes_on_only_what_a_relay_is_asked(here):
     with closing(Bridge(route(proxy=f"{LOGIN}@{here.proxy}", ca=here.ca))) as bridge:
-        assert ask(bridge, b"GET /ping HTTP/1.1\r\nHost: x\r\n\r\n").startswith(b"HTTP/1.1 200")
+        assert ask(bridge, b"GET /ping HTTP/1.1\r\nHost: 127.0.0.1\r\n\r\n").startswith(
+            b"HTTP/1.1 200"
+        )
         for other in (b"GET /admin HTTP/1.1", b"CONNECT relay.test:443 HTTP/1.1", b"\xff"):
             assert ask(bridge, other + b"\r\n\r\n") == b""
     with pytest.raises(ConnectionRefusedError):
