@@ -127,6 +127,8 @@ class Part:
                 copy.symlink_to(source.resolve())
             return
         with source.open("rb") as old, disk.replacing(copy, self.layout.own("draft")) as new:
+            with suppress(OSError):  # A private input stays so.
+                os.fchmod(new.fileno(), source.stat().st_mode & 0o666)
             shutil.copyfileobj(old, new)
 
 

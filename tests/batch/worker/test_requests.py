@@ -14,6 +14,7 @@ def test_results_are_in_openais_batch_format(rig):
     body = {"model": "other", "messages": [{"role": "user", "content": "a\u2028b 猫"}]}
     row = {"custom_id": "x", "method": "POST", "url": "/v1/chat/completions", "body": body}
     rig.input.write_text(json.dumps(row) + "\n")
+    rig.input.chmod(0o600)
     rig.batch("--max_tokens", 7, "--request-values", '{"extra_body": {"top_k": 3}}')
 
     assert rig.server.seen == [body | {"model": "m", "max_tokens": 7, "top_k": 3}]
@@ -21,6 +22,7 @@ def test_results_are_in_openais_batch_format(rig):
     assert (line["custom_id"], line["response"]["status_code"], line["error"]) == ("x", 200, None)
     assert line["response"]["body"]["choices"][0]["message"]["content"] == "echo: a\u2028b 猫"
     assert (rig.out / "input.jsonl").read_bytes() == rig.input.read_bytes()
+    assert (rig.out / "input.jsonl").stat().st_mode & 0o777 == 0o600
 
 
 def test_bad_rows_get_error_records_and_the_rest_complete(either):
