@@ -3,13 +3,13 @@
 They take a prompt one token at a time: right, but not fast.
 """
 
+from collections.abc import Iterator
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import silu, softplus
-
-from p2p.errors import P2PError
 
 
 def split_prompts_at_blocks() -> None:
@@ -28,16 +28,27 @@ def convolve_step(
     weight: Tensor,
     bias: Tensor | None,
     activation: str | None,
-    slots: Tensor,
-    query_starts: Tensor | None,
-    padding_slot: int,
+    conv_state_indices: Tensor,
+    num_accepted_tokens: Tensor | None = None,
+    query_start_loc: Tensor | None = None,
+    **_: Any,
 ) -> Tensor:
-    """One token of the causal convolution for each request; `states` is [slot, channel, past]."""
-    slots, past = _one_slot_each(slots, x), weight.shape[1] - 1
-    window = torch.cat([states[slots, :, :past], x[..., None].to(states.dtype)], dim=-1)
-    states[slots, :, :past] = window[..., 1:]
-    out = (window.float() * weight).sum(-1) + (0 if bias is None else bias)
-    return (silu(out) if activation else out).to(x.dtype)
+    """The causal convolution of each request's token and drafts; `states` is [slot, channel, past].
+
+    A state keeps the inputs of all drafts, so the next step starts after those that were accepted.
+    """
+    slots, past = conv_state_indices.view(len(conv_state_indices), -1)[:, 0], weight.shape[1] - 1
+    first = _last_accepted(num_accepted_tokens, slots)[:, None, None]
+    window = states[slots].take_along_dim(first + torch.arange(past), dim=-1)
+    states[slots, :, : past - 1] = window[..., 1:]
+    out = torch.empty_like(x)
+    for place, rows, tokens in _places(query_start_loc, len(slots)):
+        latest = x[tokens].to(states.dtype)
+        inputs = torch.cat([window[rows], latest[..., None]], dim=-1)
+        window[rows], states[slots[rows], :, past - 1 + place] = inputs[..., 1:], latest
+        mixed = (inputs.float() * weight).sum(-1) + (0 if bias is None else bias)
+        out[tokens] = (silu(mixed) if activation else mixed).to(x.dtype)
+    return out
 
 
 def scan_step(
@@ -58,11 +69,19 @@ def scan_step(
     accepted: Tensor | None,
     query_starts: Tensor | None,
 ) -> None:
-    """One token of the selective scan for each request; `states` is [slot, head, channel, n]."""
+    """The selective scan of each request's token and drafts; `states` is [slot, head, channel, n].
+
+    The state after each has a slot of its own, and the next step starts from the last accepted.
+    """
     dt = dt.float() + (0 if dt_bias is None else dt_bias)
-    state = states[_one_slot_each(slots, x)].float()
-    out.copy_(_advance(state, x, softplus(dt) if dt_softplus else dt, a, b, c, d, z))
-    states[_one_slot_each(slots if new_slots is None else new_slots, x)] = state.to(states.dtype)
+    dt = softplus(dt) if dt_softplus else dt
+    slots = slots.view(len(slots), -1)
+    new_slots = slots if new_slots is None else new_slots.view(len(slots), -1)
+    current = states[slots[torch.arange(len(slots)), _last_accepted(accepted, slots)]].float()
+    for place, rows, t in _places(query_starts, len(slots)):
+        state, gate = current[rows], None if z is None else z[t]
+        out[t] = _advance(state, x[t], dt[t], a, b[t], c[t], d, gate).to(out.dtype)
+        current[rows], states[new_slots[rows, place]] = state, state.to(states.dtype)
 
 
 def scan_prompts(
@@ -103,7 +122,16 @@ def _advance(
     return y if z is None else y * silu(z)
 
 
-def _one_slot_each(slots: Tensor, x: Tensor) -> Tensor:
-    if slots.numel() != len(x):
-        raise P2PError("speculative decoding with Mamba layers needs a GPU.")
-    return slots.flatten().long()
+def _last_accepted(accepted: Tensor | None, slots: Tensor) -> Tensor:
+    return torch.zeros(len(slots), dtype=torch.int64) if accepted is None else accepted.long() - 1
+
+
+def _places(query_starts: Tensor | None, requests: int) -> Iterator[tuple[int, Any, Any]]:
+    """Each place in a request's tokens, the requests that reach it, and their tokens there."""
+    if query_starts is None:
+        yield 0, slice(None), slice(None)
+        return
+    lengths = query_starts.diff()[:requests]
+    for place in range(int(lengths.max())):
+        [rows] = torch.where(lengths > place)
+        yield place, rows, query_starts[rows] + place

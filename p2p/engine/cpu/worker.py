@@ -22,7 +22,9 @@ _SWAPS = {
     "vllm.v1.worker.utils:_allocate_kv_cache_buffer": memory.untouched_zeros,
     "vllm._cpu_ops:cpu_prepack_moe_weight": experts.keep_unpacked,
     "vllm._cpu_ops:cpu_fused_moe": experts.run_experts,
-    "vllm._cpu_ops:causal_conv1d_update_cpu_vec": mamba.convolve_step,
+    "vllm.model_executor.layers.mamba.ops.cpu.causal_conv1d:causal_conv1d_update_cpu": (
+        mamba.convolve_step
+    ),
     "vllm._cpu_ops:selective_state_update_cpu": mamba.scan_step,
     "vllm._cpu_ops:mamba_chunk_scan_fwd_cpu": mamba.scan_prompts,
 }
