@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from vllm.model_executor.model_loader import register_model_loader
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.model_executor.model_loader.weight_utils import safetensors_weights_iterator
 
+from p2p.engine import experts
 from p2p.shards.locate import StageWeights
 
 LOAD_FORMAT = "p2p_stage"
@@ -29,6 +31,10 @@ def register(weights: StageWeights) -> str:
     """Returns the `load_format` that loads these weights in this process."""
 
     class StageLoader(DefaultModelLoader):
+        def create_model(self, vllm_config: Any, model_config: Any, prefix: str = "") -> Any:
+            build = partial(super().create_model, vllm_config, model_config, prefix)
+            return experts.build_stage(vllm_config, build)
+
         def get_all_weights(self, model_config: Any, model: Any) -> Iterator[tuple[str, Any]]:
             self.counter_before_loading_weights = time.perf_counter()
             return _read(weights, self.load_config)

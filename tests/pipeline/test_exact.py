@@ -1,6 +1,7 @@
 """In float32, a split model's greedy tokens are those of Transformers."""
 
 import json
+import re
 import shutil
 
 import pytest
@@ -25,7 +26,7 @@ CUTS = {
     "smol": ["30", "15,15", "21,9", "10,10,10", "8,13,9"],
     "gpt2": ["12", "6,6", "1,11", "4,4,4", "5,2,5"],
     **dict.fromkeys(["llama", "qwen3", "gemma3"], SIX),
-    "moe": ["6", "3,3", "2,4", "2,2,2", "3,1,2"],
+    "moe": ["6", "3,3", "1,4,1", "2,2,2", "3,1,2"],
     "mixtral": ["4,2"],
     "llama-tied": ["3,3"],
     "llama-tied-head": ["3,3"],
@@ -33,7 +34,7 @@ CUTS = {
 EVERYDAY = {
     ("gpt2", "1,11"),
     ("gemma3", "3,1,2"),
-    ("moe", "2,4"),
+    ("moe", "1,4,1"),
 }
 # These run with --stages, whose children import vLLM for themselves.
 BY_ONE_COMMAND = {("llama", "6"), ("llama", "3,1,2")}
@@ -62,7 +63,8 @@ def test_greedy_tokens_equal_transformers(ranks, model, kind, cut):
     if (kind, cut) in BY_ONE_COMMAND:
         ranks.start(*source, "--stages", len(counts), *flags).succeeds()
     else:
-        ranks.run(len(counts), source, *flags)
+        for rank in ranks.ring([*source, *flags], *[source] * (len(counts) - 1)):
+            assert len(re.findall(r"\bready$", rank.succeeds().log, re.MULTILINE)) == 1
     assert_exact(ranks, model(kind))
 
 
@@ -83,8 +85,8 @@ def test_shards_made_by_prime_vllm_give_the_whole_models_tokens(
     assert_exact(ranks, model(kind))
 
 
-def test_a_hybrid_model_runs_with_a_stage_that_has_no_attention_layer(ranks, model):
-    shards = ranks.shard(model("hybrid"), "--num-shards", 3, "--layers", "2,2,2")
+def test_a_hybrid_model_runs_with_stages_that_have_only_one_kind_of_layer(ranks, model):
+    shards = ranks.shard(model("hybrid"), "--num-shards", 3, "--layers", "2,3,1")
     # Answers cross the edge of a block, and the second round finds its prompts' states cached.
     files = ranks.files([{"prompt": prompt, "max_tokens": 70} for prompt in PROMPTS * 2])
     ranks.run(3, ["--model", shards], "--max-num-seqs", 4, *EXACT, *files)
