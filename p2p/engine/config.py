@@ -16,7 +16,7 @@ from p2p.engine.scheduler import RingScheduler
 from p2p.errors import P2PError
 from p2p.ring.messages import Scalar
 from p2p.ring.options import ADOPTED
-from p2p.ring.speculation import Speculation, is_lookup, with_schedule
+from p2p.ring.speculation import MAX_DRAFT_TOKENS, Speculation, is_lookup, with_schedule
 from p2p.shards.locate import StageWeights
 
 
@@ -49,7 +49,17 @@ def build_config(weights: StageWeights, stages: int, options: Mapping[str, Any])
     if config.model_config.runner_type != "generate":
         architecture = config.model_config.architecture
         raise P2PError(f"{architecture} does not generate text: vLLM runs it as a pooling model.")
+    if speculation and "num_speculative_tokens" not in speculation:
+        # Only now has vLLM read from the checkpoint what the table of draft lengths needs.
+        stated = speculation | {"num_speculative_tokens": _checkpoints_draft_tokens(config)}
+        return build_config(weights, stages, {**options, "speculative_config": stated})
     return config
+
+
+def _checkpoints_draft_tokens(config: VllmConfig) -> int:
+    drafter = config.speculative_config.draft_model_config
+    predicted = drafter and getattr(drafter.hf_config, "n_predict", None)
+    return int(min(predicted or config.num_speculative_tokens, MAX_DRAFT_TOKENS))
 
 
 def _sections(options: Mapping[str, Any]) -> dict[str, Any]:
@@ -65,6 +75,9 @@ def _sections(options: Mapping[str, Any]) -> dict[str, Any]:
 
 def _speculative_config(speculation: Speculation, stages: int) -> Speculation:
     config = with_schedule(speculation)
+    if config.get("method", "").endswith("mtp"):
+        # vLLM uses the number before it looks for it in the checkpoint.
+        config = {"num_speculative_tokens": 1, **config}
     if is_lookup(config) and "prompt_lookup_min" not in config:
         # A ring learns what a match of each length is worth. One stage takes any that it finds.
         shortest = min(1 if stages > 1 else 3, config.get("prompt_lookup_max", 5))

@@ -15,6 +15,7 @@ _SHORTHANDS = {
     "spec_tokens": "num_speculative_tokens",
 }
 _OPTIONS = ("speculative_config", *_SHORTHANDS)
+_TABLE = "num_speculative_tokens_per_batch_size"
 _DEFAULT_TOKENS = {"ngram": 16, None: 12, "draft_model": 12, "eagle": 4, "eagle3": 4}
 # Each changes a step's shape on the last stage, after the others have run it.
 _ONE_STAGE_ONLY = ("enable_adaptive_verification", "prefill_context_kv_only")
@@ -99,11 +100,12 @@ def lengths(most: int) -> list[int]:
 def with_schedule(config: Speculation) -> Speculation:
     """Add vLLM's table of a draft length for each batch size.
 
-    One stage drafts by it. On a ring it only says which shapes get CUDA graphs.
+    One stage drafts by it. On a ring it says which shapes get CUDA graphs, and without one vLLM
+    would pad a request that starts with one token, with drafts that are no tokens.
     """
     if (most := config.get("num_speculative_tokens")) is None:
         return config
     table, done = [], 0
     for length in lengths(most):
         table.append((done + 1, done := max(done + 1, _FREE_TOKENS // (length + 1)), length))
-    return {"num_speculative_tokens_per_batch_size": [*table, (done + 1, done + 1, 0)], **config}
+    return {**config, _TABLE: config.get(_TABLE) or [*table, (done + 1, done + 1, 0)]}
