@@ -1,5 +1,6 @@
 """How the tokens that the last stage sampled reach the model runners of the other stages."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -8,16 +9,14 @@ from vllm.distributed.parallel_state import get_pp_group
 from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.worker.gpu.pp_utils import PPHandler, compute_need_sampled_mask
 
-from p2p.ring.messages import RunningRequests
+from p2p.ring.messages import Sampled
 
 
 class RingPPHandler(PPHandler):
-    """Feeds a stage that does not sample the tokens that its decoding requests sampled last.
+    """Tells a stage that does not sample what the last stage sampled.
 
-    vLLM's handler broadcasts them, a fixed number of steps ahead. Here each step brings the tokens
-    of its own requests, from the scheduler, so any number of steps may be in flight and a request
-    that was preempted or aborted meanwhile leaves nothing behind. Which of its guesses were
-    accepted follows from how far the request has come since.
+    vLLM's handler broadcasts that, a fixed number of steps ahead. Here it comes from the scheduler
+    with a later step, so any number of steps may be in flight.
     """
 
     def __init__(self, max_num_reqs: int, num_speculative_steps: int, device: torch.device) -> None:
@@ -28,30 +27,18 @@ class RingPPHandler(PPHandler):
         self.num_aux_hidden_states = 0
         self.relay_positions = False
         self._sampled: dict[str, torch.Tensor] | None = None
-        self._most_drafts = num_speculative_steps
-        self._guessed: dict[int, tuple[int, list[int]]] = {}  # by slot: where they start, and they
+        self._max_drafts = num_speculative_steps
 
-    def put(self, running: RunningRequests, drafts: dict[str, list[int]], states: Any) -> None:
-        """Before a step runs: note what its requests sampled last, and their next guesses."""
+    def put(self, sampled: dict[str, Sampled], drafts: dict[str, list[int]], states: Any) -> None:
+        """Before a step runs: note what was sampled since the last, and the drafts to check."""
+        slots = states.req_id_to_index
         if drafts:
-            self._write_drafts(drafts, states)
-        if self.is_last_rank or not running.ids:
-            return
-        slots = np.array([states.req_id_to_index[id_] for id_ in running.ids])
-        computed = np.array(running.num_computed_tokens)
-        decoding = computed >= states.prefill_len.np[slots]
-        if decoding.any():
-            self._stage(slots[decoding], computed[decoding], np.array(running.last_token)[decoding])
-        if drafts:
-            for id_, slot, start in zip(running.ids, slots.tolist(), computed + 1, strict=True):
-                if id_ in drafts:
-                    self._guessed[slot] = start, drafts[id_]
-
-    def _write_drafts(self, drafts: dict[str, list[int]], states: Any) -> None:
-        slots = [states.req_id_to_index[id_] for id_ in drafts]
-        rows = [draft + [0] * (self._most_drafts - len(draft)) for draft in drafts.values()]
-        with torch.inference_mode():
-            states.draft_tokens[self._to_device(slots)] = self._to_device(rows)
+            rows = self._to_device(_padded(drafts.values(), self._max_drafts))
+            with torch.inference_mode():
+                states.draft_tokens[self._to_device([slots[id_] for id_ in drafts])] = rows
+        if not self.is_last_rank:
+            # After a loss, a stage has dropped the requests that the last results were for.
+            self._stage({slots[id_]: each for id_, each in sampled.items() if id_ in slots})
 
     def _to_device(self, values: Any, dtype: torch.dtype = torch.int64) -> torch.Tensor:
         return async_tensor_h2d(np.asarray(values), self.device, dtype)
@@ -59,23 +46,17 @@ class RingPPHandler(PPHandler):
     def warm_up(self) -> None:
         """Have the next step compile the update kernel, on a slot that the kernel skips."""
         if not self.is_last_rank:
-            self._stage(np.array([-1]), np.array([0]), np.array([0]))
+            self._stage({-1: Sampled([0], 0)})
 
-    def _stage(self, slots: np.ndarray, computed: np.ndarray, last_tokens: np.ndarray) -> None:
-        count = len(slots)
-        tokens = np.zeros((count, 1 + self._most_drafts), np.int64)
-        accepted, rejected = np.zeros((2, count), np.int32)
-        for row, slot in enumerate(slots.tolist() if self._guessed else ()):
-            if slot in self._guessed:
-                start, draft = self._guessed.pop(slot)
-                right = accepted[row] = computed[row] - start
-                rejected[row] = len(draft) - right
-                tokens[row, :right] = draft[:right]
-        tokens[np.arange(count), accepted] = last_tokens
+    def _stage(self, by_slot: dict[int, Sampled]) -> None:
+        if not by_slot:
+            return
+        tokens = [each.tokens for each in by_slot.values()]
+        rejected = [each.num_rejected for each in by_slot.values()]
         self._sampled = {
-            "idx_mapping": self._to_device(slots),
-            "sampled_tokens": self._to_device(tokens),
-            "num_sampled": self._to_device(accepted + 1, torch.int32),
+            "idx_mapping": self._to_device(list(by_slot)),
+            "sampled_tokens": self._to_device(_padded(tokens, 1 + self._max_drafts)),
+            "num_sampled": self._to_device(list(map(len, tokens)), torch.int32),
             "num_rejected": self._to_device(rejected, torch.int32),
         }
 
@@ -94,4 +75,8 @@ class RingPPHandler(PPHandler):
         """The step's result carries these too."""
 
     def on_req_idx_freed(self, req_idx: int) -> None:
-        self._guessed.pop(req_idx, None)
+        """Nothing is kept for a request."""
+
+
+def _padded(rows: Iterable[list[int]], width: int) -> list[list[int]]:
+    return [row + [0] * (width - len(row)) for row in rows]

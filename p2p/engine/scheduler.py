@@ -13,6 +13,7 @@ from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.request import Request, RequestStatus
 
 from p2p.ring.forecast import Load
+from p2p.ring.messages import Sampled
 from p2p.ring.pacing import max_prompt_tokens_in_flight
 
 if TYPE_CHECKING:
@@ -41,6 +42,7 @@ class RingScheduler(Scheduler):
         self._tokens_each = 1.0
         self._begun: dict[str, Request] = {}  # part of whose prompt has left
         self._ready: dict[str, Request] = {}  # whose last token is back, the longest wait first
+        self._sampled: dict[str, Sampled] = {}  # which the earlier stages have yet to learn
 
     def should_schedule(self) -> bool:
         ring = self.ring
@@ -75,6 +77,14 @@ class RingScheduler(Scheduler):
             request.next_decode_eligible_step = 0 if request.is_prefill_chunk else parked
             if request.is_prefill_chunk:
                 self._begun[id_] = request
+        # A recurrent state is in its place only once a stage knows which drafts were accepted. The
+        # prefix cache already offers it, so this cannot wait for the request's own next step.
+        if (
+            scheduled.num_scheduled_tokens
+            or scheduled.finished_req_ids
+            or scheduled.preempted_req_ids
+        ):
+            scheduled.sampled, self._sampled = self._sampled, {}
         return scheduled
 
     def _schedule_among(self, due: list[Request], throttle_prefills: bool) -> SchedulerOutput:
@@ -99,6 +109,7 @@ class RingScheduler(Scheduler):
         return int(self.kv_cache_manager.block_pool.get_num_free_blocks())
 
     def update_from_output(self, scheduled: SchedulerOutput, output: Any) -> Any:
+        self._note_sampled(scheduled, output)
         outputs = super().update_from_output(scheduled, output)
         for id_ in scheduled.num_scheduled_tokens:
             request = self.requests.get(id_)
@@ -109,6 +120,14 @@ class RingScheduler(Scheduler):
             ):
                 self._ready[id_] = request
         return outputs
+
+    def _note_sampled(self, scheduled: SchedulerOutput, output: Any) -> None:
+        """Before vLLM cuts the tokens short at a stop."""
+        drafts = scheduled.scheduled_spec_decode_tokens
+        for id_, tokens in zip(output.req_ids, output.sampled_token_ids, strict=True):
+            request = self.requests.get(id_)
+            if tokens and request is not None and not request.num_stale_output_tokens:
+                self._sampled[id_] = Sampled(tokens[:], len(drafts.get(id_, ())) + 1 - len(tokens))
 
     def forget_preemptions(self) -> None:
         self._forget(self.reset_preempted_req_ids)

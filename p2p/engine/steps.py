@@ -30,8 +30,8 @@ from p2p.ring.messages import (
 MAX_GRAMMAR_BYTES = 1 << 30
 
 # The one field of SamplingParams that msgspec cannot carry by itself is an array of token ids.
-_sampling_encoder = msgspec.msgpack.Encoder(enc_hook=lambda array: array.tolist())
-_sampling_decoder = msgspec.msgpack.Decoder(
+sampling_encoder = msgspec.msgpack.Encoder(enc_hook=lambda array: array.tolist())
+sampling_decoder = msgspec.msgpack.Decoder(
     SamplingParams, dec_hook=lambda _, rows: np.array(rows, dtype=np.int32)
 )
 
@@ -55,13 +55,12 @@ def to_step(number: int, output: SchedulerOutput, grammar: GrammarOutput | None)
                 num_computed_tokens=request.num_computed_tokens,
                 replay_start=request.replay_start,
                 block_ids=request.block_ids,
-                sampling=_sampling_encoder.encode(request.sampling_params),
+                sampling=sampling_encoder.encode(request.sampling_params),
             )
             for request in output.scheduled_new_reqs
         ],
         running=RunningRequests(
             ids=cached.req_ids,
-            last_token=[tokens[-1] for tokens in cached.new_token_ids],
             block_ids=cached.new_block_ids,
             num_computed_tokens=cached.num_computed_tokens,
             num_output_tokens=cached.num_output_tokens,
@@ -77,6 +76,7 @@ def to_step(number: int, output: SchedulerOutput, grammar: GrammarOutput | None)
         drafts=output.scheduled_spec_decode_tokens,
         drafts_wanted=output.num_spec_tokens_to_schedule,
         skip_drafts=output.skip_drafts,
+        sampled=getattr(output, "sampled", {}),  # RingScheduler adds it
     )
 
 
@@ -122,7 +122,7 @@ def to_scheduler_output(step: Step) -> SchedulerOutput:
 
 def _to_sampling(data: bytes) -> SamplingParams:
     try:
-        return _sampling_decoder.decode(data)
+        return sampling_decoder.decode(data)
     except Exception as error:  # vLLM checks the values as it builds them, in many ways
         raise ProtocolError(f"a peer sent sampling values that are not allowed: {error}") from None
 

@@ -12,12 +12,12 @@ from vllm.utils.mem_utils import MemorySnapshot
 from vllm.utils.network_utils import get_file_store_init_method
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.kv_cache_interface import MambaSpec
+from vllm.v1.worker.gpu.model_states.mamba_hybrid import MambaHybridModelState
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerWrapperBase
 
 from p2p.engine import patches, steps, verify
 from p2p.engine.drafter import Drafter
 from p2p.engine.handoff import HostCopy, RingTransport, SharedTransport
-from p2p.errors import P2PError
 from p2p.ring.messages import Method, Result, Step
 
 _BLOCK_SIZES = ("block_size", "mamba_block_size")
@@ -108,16 +108,12 @@ class StageWorker:
 
     def get_kv_cache_layer_configs(self) -> dict[str, Any]:
         layers: dict[str, Any] = self._wrapper.get_kv_cache_layer_configs()
-        if (
-            self.config.model_config.is_hybrid
-            and self.config.cache_config.enable_prefix_caching
-            and not any(isinstance(layer.spec, MambaSpec) for layer in layers.values())
+        state = self.runner.model_state
+        if isinstance(state, MambaHybridModelState) and not any(
+            isinstance(layer.spec, MambaSpec) for layer in layers.values()
         ):
-            raise P2PError(
-                f"rank {self.rank} holds none of this hybrid model's recurrent layers, and vLLM's "
-                "prefix cache needs one on every stage. Cut the model elsewhere (--layers), or on "
-                "rank 0 pass --engine-arg enable_prefix_caching=false."
-            )
+            # vLLM would insist on recurrent states to move between the prefix cache's blocks.
+            state.prefix_caching = False
         return layers
 
     def extensible_kv_cache_unsupported_reason(self) -> str | None:
@@ -152,13 +148,13 @@ class StageWorker:
     def start(self, step: Step, scheduled: SchedulerOutput) -> Callable[[], Step | Result | None]:
         """Launch a step. The function returned waits for the device, and gives what to send on."""
         is_last = self.rank == self.stages - 1
+        self.runner.pp_handler.put(step.sampled, step.drafts, self.runner.req_states)
         if not step.num_tokens:
             self._wrapper.execute_model(scheduled)
             return lambda: None if is_last else step
 
         if self.rank > 0:
             self.transport.put(step.activations, scheduled.total_num_scheduled_tokens)
-        self.runner.pp_handler.put(step.running, step.drafts, self.runner.req_states)
         self._wrapper.execute_model(scheduled)
         if is_last:
             grammar = step.grammar and steps.to_grammar_output(step.grammar)

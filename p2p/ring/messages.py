@@ -13,7 +13,7 @@ from p2p.ring.speculation import MAX_DRAFT_TOKENS
 from p2p.ring.stamps import Bytes, StageTime
 from p2p.ring.wire import Count, Seconds, Wire
 
-PROTOCOL_VERSION = 3
+PROTOCOL_VERSION = 4
 MAX_NAME_CHARS = 100
 
 Scalar = bool | int | float | str | None
@@ -70,6 +70,8 @@ class Hello(Wire, tag=1):
     config: dict[str, str]
     options: dict[str, str]
     shares_device: bool
+    digest: str | None = None  # a closer fingerprint, where the stage can give one
+    as_shard: "Hello | None" = None  # the same, if its name rightly calls it a prime-vllm shard
 
 
 class Plan(Wire, tag=2):
@@ -83,6 +85,7 @@ class Setup(Wire, tag=3):
 
     options: dict[str, Scalar]
     draft_tokens: Annotated[int, msgspec.Meta(ge=0, le=MAX_DRAFT_TOKENS)] = 0
+    limits: dict[str, Count] = msgspec.field(default_factory=dict)  # see options.LIMITS
 
 
 class Call(Wire, tag=4):
@@ -92,6 +95,7 @@ class Call(Wire, tag=4):
 
 class Reply(Wire, tag=5):
     value: bytes
+    process: Count = 0  # drawn at random by each process, so rank 0 can tell one that started again
 
 
 class NewRequest(Wire):
@@ -108,10 +112,16 @@ class RunningRequests(Wire):
     """Parallel lists, one entry for each request that the stages already hold."""
 
     ids: list[str]
-    last_token: list[Count]
     block_ids: list[BlockIds | None]
     num_computed_tokens: list[Count]
     num_output_tokens: list[Count]
+
+
+class Sampled(Wire):
+    """What a request gained in a step: the drafts that were accepted, and one token more."""
+
+    tokens: list[Count]
+    num_rejected: Count
 
 
 class Grammar(Wire):
@@ -138,6 +148,8 @@ class Step(Wire, tag=6):
     drafts: dict[str, list[Count]] = msgspec.field(default_factory=dict)
     drafts_wanted: Count = 0  # of the last stage's drafter, for each request's next step
     skip_drafts: bool = False  # no request here will have a next step to use them in
+    # From the results that came back since the last step, whether or not their requests go on.
+    sampled: dict[str, Sampled] = msgspec.field(default_factory=dict)
 
 
 class Logprobs(Wire):
@@ -170,7 +182,8 @@ class Abort(Wire, tag=9):
 
     reason: str
     # Who then waits for the ring to form again: all, those that have seen it run, or no one.
-    kind: Literal["left", "failed", "final"] = "failed"
+    # A stage that was "stopped" went on purpose, and all wait for it too.
+    kind: Literal["left", "stopped", "failed", "final"] = "failed"
     culprit: Count | None = None
 
 

@@ -27,6 +27,14 @@ MATCHED = frozenset(
     """.split()  # noqa: SIM905
 )
 
+# vLLM's variables that limit a request. Every stage checks them, so it takes rank 0's values.
+LIMITS = (
+    "VLLM_MAX_STOP_STRINGS",
+    "VLLM_MAX_STOP_TOKEN_IDS",
+    "VLLM_MAX_NUM_BAD_WORDS",
+    "VLLM_MAX_BAD_WORDS_TOTAL_TOKENS",
+)
+
 _INSTEAD = {
     "model": "use --model",
     "revision": "use --revision",

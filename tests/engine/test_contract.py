@@ -148,6 +148,17 @@ SEAMS = [
     ("utils/argparse_utils.py", "FlexibleArgumentParser", "_actions"),
     ("entrypoints/launchers/app.py", "build_app", "init_entrypoints_middleware"),
     ("entrypoints/launchers/launcher.py", "serve_http", "state server add_signal_handler"),
+    ("v1/core/sched/scheduler.py", "Scheduler", "_preempt_request _idle_step"),
+    ("v1/core/block_pool.py", "BlockPool.__init__", "num_gpu_blocks blocks free_block_queue"),
+    (RUNNER, "GPUModelRunner.execute_model", "update_pp_decode_requests model_state"),
+    ("v1/worker/gpu/model_states/mamba_hybrid.py", "MambaHybridModelState", "prefix_caching"),
+    ("model_executor/layers/rotary_embedding/__init__.py", "get_rope", "_ROPE_DICT"),
+    (
+        "model_executor/layers/fused_moe/runner/moe_runner.py",
+        "register_layer_for_moe_forward_op",
+        "static_forward_context static_all_moe_layers",
+    ),
+    ("model_executor/model_loader/base_loader.py", "BaseModelLoader.load_model", "create_model"),
     ("v1/core/block_pool.py", "BlockPool", "get_num_free_blocks"),
     ("distributed/parallel_state.py", "single_pp_stage", "_PP_SINGLE_STAGE"),
     (

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.engine.rings import Ring, StageFailed
+from tests.engine.rings import Ring
 from tests.support import checkpoints
 
 SMALL = {
@@ -189,7 +189,8 @@ def test_a_hybrid_model_with_no_attention_on_one_stage_gives_the_unsplit_tokens(
 
 
 @pytest.mark.slow
-def test_a_hybrid_stage_with_no_recurrent_layer_is_refused(tmp_path, cache):
+def test_a_hybrid_stage_with_no_recurrent_layer_runs_with_the_prefix_cache(tmp_path, cache):
     model = checkpoints.build("hybrid", tmp_path)
-    with pytest.raises(StageFailed, match="rank 1 holds none of this hybrid model's recurrent"):
-        Ring(model, (5, 1), cache, EAGER | {"enable_prefix_caching": True}).run()
+    options = EAGER | {"enable_prefix_caching": True}
+    stages = Ring(model, (5, 1), cache, options, prompts=PROMPTS).run()
+    assert stages[0]["tokens"] == greedy(model, PROMPTS, 3)

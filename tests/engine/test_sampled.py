@@ -2,7 +2,6 @@
 
 from types import SimpleNamespace
 
-import numpy as np
 import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -10,7 +9,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from p2p.engine import sampled
 from p2p.engine.sampled import RingPPHandler
 from p2p.engine.verify import accept
-from p2p.ring.messages import RunningRequests
+from p2p.ring.messages import Sampled
 
 GPU = torch.device("cuda:0")
 
@@ -22,21 +21,16 @@ def first_stage(monkeypatch):
 
 def states(device="cpu"):
     return SimpleNamespace(
-        req_id_to_index={"prefilling": 0, "a": 3, "b": 1},
-        prefill_len=SimpleNamespace(np=np.array([9, 5, 0, 5])),
+        req_id_to_index={"a": 3, "b": 1},
         draft_tokens=torch.zeros(4, 3, dtype=torch.int64, device=device),
     )
-
-
-def running(last_tokens, computed):
-    return RunningRequests(["a", "prefilling", "b"], last_tokens, [None] * 3, computed, [1, 0, 2])
 
 
 def test_sampled_tokens_reach_the_runner_on_its_own_device():
     handler = RingPPHandler(4, 0, GPU)
     held = states()
     with FakeTensorMode(allow_non_fake_inputs=True):
-        handler.put(running([7, 8, 9], [5, 4, 6]), {}, held)
+        handler.put({"a": Sampled([7], 0), "b": Sampled([9], 0)}, {}, held)
     given = handler.get_prev_sampled_outputs()
     assert {name: (t.device, t.dtype, tuple(t.shape)) for name, t in given.items()} == {
         "idx_mapping": (GPU, torch.int64, (2,)),
@@ -47,26 +41,20 @@ def test_sampled_tokens_reach_the_runner_on_its_own_device():
     assert handler.get_prev_sampled_outputs() is None
 
 
-def test_a_stage_tells_accepted_guesses_from_how_far_a_request_has_come():
+def test_a_stage_learns_the_drafts_to_check_and_later_which_were_accepted():
     handler, held = RingPPHandler(4, 3, torch.device("cpu")), states()
-    handler.put(running([7, 8, 9], [5, 4, 6]), {"a": [11, 12, 13], "b": [21]}, held)
+    handler.put({}, {"a": [11, 12, 13], "b": [21]}, held)
     assert held.draft_tokens[[3, 1]].tolist() == [[11, 12, 13], [21, 0, 0]]
+    assert handler.get_prev_sampled_outputs() is None
 
-    handler.put(running([50, 8, 60], [8, 6, 7]), {}, held)
+    news = {"a": Sampled([11, 12, 50], 1), "dropped": Sampled([5], 0), "b": Sampled([60], 1)}
+    handler.put(news, {}, held)
     assert {name: t.tolist() for name, t in handler.get_prev_sampled_outputs().items()} == {
         "idx_mapping": [3, 1],
         "sampled_tokens": [[11, 12, 50, 0], [60, 0, 0, 0]],
         "num_sampled": [3, 1],
         "num_rejected": [1, 1],
     }
-
-
-def test_a_freed_slot_keeps_no_guesses_for_its_next_request():
-    handler, held = RingPPHandler(4, 3, torch.device("cpu")), states()
-    handler.put(running([7, 8, 9], [5, 4, 6]), {"a": [11, 12, 13]}, held)
-    handler.on_req_idx_freed(3)
-    handler.put(running([50, 8, 60], [5, 6, 7]), {}, held)
-    assert handler.get_prev_sampled_outputs()["num_rejected"].tolist() == [0, 0]
 
 
 def test_guesses_stand_up_to_the_first_that_differs_and_never_across_requests():

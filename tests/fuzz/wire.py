@@ -107,9 +107,10 @@ def examples():
     array = arrays.from_tensor(torch.ones(1, 2))
     mask = GrammarOutput(["a"], np.ones((1, 4), np.int32))
     step = steps.to_step(1, SchedulerOutput.make_empty(), mask)
-    sampling = steps._sampling_encoder.encode(SamplingParams(seed=1, stop=["."]))
+    sampling = steps.sampling_encoder.encode(SamplingParams(seed=1, stop=["."]))
     step.new = [m.NewRequest("a", [1, 2], 2, 0, 0, ([1],), sampling)]
-    step.running = m.RunningRequests(["b"], [7], [None], [16], [1])
+    step.running = m.RunningRequests(["b"], [None], [16], [1])
+    step.sampled = {"b": m.Sampled([7], 0)}
     step.num_tokens, step.activations = {"a": 2, "b": 1}, {"hidden_states": array}
     logprobs = m.Logprobs(array, array, array, [0, 1])
     times = [m.StageTime(0.1, 0.2)]

@@ -17,14 +17,20 @@ from p2p.settings import Settings
 
 def run(generator, prompts, lengths):
     """Each length is drawn from `lengths`, and holds for a few steps."""
-    rng, upcoming = random.Random(0), []
+    rng, upcoming, cached = random.Random(0), [], []
 
     def next_length(_self, _level):
         if not upcoming:
             upcoming.extend([rng.choice(lengths)] * rng.randint(1, 8))
         return upcoming.pop()
 
+    def sample_tokens(grammar, non_block=False):
+        new = generator.ring._scheduled.scheduled_new_reqs
+        cached.extend(request.num_computed_tokens for request in new)
+        return type(generator.ring).sample_tokens(generator.ring, grammar, non_block)
+
     DraftLengths.at = next_length
+    generator.ring.sample_tokens = sample_tokens
     before = (*generator.guesses, generator.ring.preemptions)
     requests = read_requests(prompts, chat=False)
     answers = {}
@@ -36,7 +42,8 @@ def run(generator, prompts, lengths):
         ]
     after = (*generator.guesses, generator.ring.preemptions)
     names = ("guessed", "accepted", "preemptions")
-    return {"answers": answers} | {n: b - a for n, a, b in zip(names, before, after, strict=True)}
+    counts = {n: b - a for n, a, b in zip(names, before, after, strict=True)}
+    return {"answers": answers, "cached": cached} | counts
 
 
 def main(plan_file, results_file, number):

@@ -197,6 +197,68 @@ def test_a_head_drafts_on_the_last_stage(method, target, stages, tmp_path, model
 
 
 @pytest.mark.slow
+def test_a_head_of_unstated_length_runs_prompts_of_one_token_beside_running_ones(tmp_path):
+    whole = heads.build_with_mtp(tmp_path / "model")
+    rows = [{"id": c, "prompt": c, "max_tokens": 4 + 3 * n} for n, c in enumerate("abcdefgh")]
+    no_table = {"num_speculative_tokens_per_batch_size": []}
+    engine = {"spec_method": "mtp", "speculative_config": no_table}
+    settings = {"model": whole, "max_num_seqs": 3, "engine_args": engine}
+    job = run_jobs(tmp_path, 2, settings, {"short": (rows, [1])})["short"]
+    assert job["guessed"] > 50
+    assert_greedy_as_unsplit(job, whole, rows)
+
+
+HYBRID_BLOCK = 64
+
+
+def quoting_rows():
+    """Each answer repeats its prompt, so drafts are right, and ends just past a block's edge."""
+    rng = random.Random(2)
+    rows = []
+    for n in range(4):
+        digits = "".join(rng.choices("0123456789", k=36 + n))
+        quoted = digits[: HYBRID_BLOCK + 2 - len(digits)]
+        forced = {"structured_outputs": {"regex": quoted}, "max_tokens": len(quoted)}
+        rows.append({"id": digits + quoted, "prompt": digits} | forced)
+    return rows
+
+
+def next_turn_rows():
+    return [{"id": row["id"], "prompt": row["id"], "max_tokens": 12} for row in quoting_rows()]
+
+
+@pytest.fixture(scope="module")
+def recurrent(tmp_path_factory, model):
+    jobs = {
+        "quoting": (quoting_rows(), [8]),
+        "next turn": (next_turn_rows(), [0]),
+        "crowded": (greedy_rows(8), [0, 1, 3, 8, 8]),
+    }
+    engine = {"block_size": HYBRID_BLOCK, "num_gpu_blocks_override": 100}
+    settings = {"model": model("hybrid"), "speculate": "ngram", "draft_tokens": 8}
+    return run_jobs(tmp_path_factory.mktemp("hybrid"), 2, settings | {"engine_args": engine}, jobs)
+
+
+@pytest.mark.slow
+def test_a_recurrent_state_is_cached_right_when_its_request_ends_on_accepted_drafts(
+    recurrent, model
+):
+    assert recurrent["quoting"]["accepted"] > 60
+    assert recurrent["next turn"]["cached"] == [HYBRID_BLOCK] * 4
+    assert_greedy_as_unsplit(recurrent["next turn"], model("hybrid"), next_turn_rows())
+
+
+@pytest.mark.slow
+def test_a_hybrid_model_gives_the_unsplit_tokens_through_rejections_and_preemption(
+    recurrent, model
+):
+    job = recurrent["crowded"]
+    assert job["preemptions"] > 0
+    assert job["accepted"] < job["guessed"] - 50
+    assert_greedy_as_unsplit(job, model("hybrid"), greedy_rows(8))
+
+
+@pytest.mark.slow
 def test_a_far_ring_chooses_to_guess_and_only_rank_0_needs_the_flag(ranks, model):
     code = "def area(width, height):\n    return width * height\n\n" * 3
     row = {"prompt": code, "max_tokens": 48}

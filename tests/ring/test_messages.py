@@ -23,7 +23,7 @@ from p2p.ring.messages import (
 STEP = Step(
     number=3,
     new=[],
-    running=RunningRequests(["a"], [7], [([4], [5])], [16], [1]),
+    running=RunningRequests(["a"], [([4], [5])], [16], [1]),
     num_tokens={"a": 1},
     finished=["b"],
     preempted=[],
