@@ -2,41 +2,105 @@
 
 import argparse
 import logging
-from typing import Any
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, get_args
 
-from p2p.data.prompts import Request, read_requests, requests_from_texts
-from p2p.data.sampling import check_sampling
-from p2p.settings import DEFAULT_MODEL, Settings
+import msgspec
+
+from p2p.data.spec import Data, Kind
+from p2p.errors import P2PError
+
+if TYPE_CHECKING:
+    from p2p.data.prompts import Requests
+    from p2p.settings import Settings
 
 log = logging.getLogger(__name__)
 
 EXAMPLE_PROMPT = "Why is the sky blue? Answer in two sentences."
 EXAMPLE_SAMPLING = {"temperature": 0.2, "max_tokens": 256}
+SOURCES = "a file, a folder, a glob in quotes, or a dataset's name on the Hub"
+
+
+def json_object(text: str) -> dict[str, Any]:
+    with suppress(msgspec.DecodeError, ValueError, RecursionError):
+        return msgspec.json.decode(_as_utf8(text), type=dict)
+    raise argparse.ArgumentTypeError("it takes a JSON object in quotes, such as '{\"a\": 1}'")
+
+
+def _as_utf8(word: str) -> str:
+    """In an ASCII locale, Python leaves the other bytes of a command line undecoded."""
+    return word.encode(errors="surrogateescape").decode(errors="surrogateescape")
+
+
+_JSON = {"type": json_object, "metavar": "JSON"}
+_NAME = {"type": _as_utf8, "metavar": "NAME"}
+_READING_FLAGS: dict[str, dict[str, Any]] = {
+    "input_format": {"choices": get_args(Kind), "help": "(default: by the name's suffix)"},
+    "dataset_kwargs": _JSON | {"help": "for the reader: encoding, delimiter, split, ..."},
+    "id_column": _NAME | {"help": "(default: custom_id, id, or the row's position)"},
+    "input_column": _NAME | {"help": "(default: prompt or messages)"},
+    "udf": {"metavar": "FILE:NAME", "help": "a function that takes a row and returns the row"},
+    "udf_kwargs": _JSON | {"help": "its other arguments"},
+}
+
+
+def add_reading_flags(group: argparse._ArgumentGroup) -> None:
+    for name, options in _READING_FLAGS.items():
+        group.add_argument("--" + name.replace("_", "-"), **options)
+
+
+def data_from(args: argparse.Namespace, path: str) -> Data:
+    file, _, name = (args.udf or "").rpartition(":")
+    if (args.udf or args.udf_kwargs) and not (file and name):
+        raise P2PError("--udf takes a file and a function in it, as in udf.py:add_prompt.")
+    return Data(
+        path=path,
+        model="",
+        kind=args.input_format,
+        loader_arguments=args.dataset_kwargs or {},
+        id_column=args.id_column,
+        input_column=args.input_column,
+        udf_file=Path(file).expanduser() if file else None,
+        udf_name=name or None,
+        udf_arguments=args.udf_kwargs or {},
+        server=None,
+    )
 
 
 def add_prompt_flags(group: argparse._ArgumentGroup) -> None:
     source = group.add_mutually_exclusive_group().add_argument
-    source("--prompts", metavar="TEXT", nargs="+", action="extend")
-    source("--prompt-file", metavar="FILE", help="JSON, JSON Lines or plain text; - is stdin")
+    source("--prompts", metavar="TEXT", type=_as_utf8, nargs="+", action="extend")
+    source("--prompt-file", metavar="FILE", help=f"{SOURCES}; - is stdin")
+    add_reading_flags(group)
     add = group.add_argument
     add("--chat", action="store_const", const=True, help="apply the chat template to each prompt")
 
 
+def given(args: argparse.Namespace) -> list[str]:
+    """The names of the input flags on the command line."""
+    names = ("prompts", "prompt_file", *_READING_FLAGS)
+    return [name for name in names if getattr(args, name) is not None]
+
+
 def requests_from(
-    args: argparse.Namespace, settings: Settings
-) -> tuple[list[Request], dict[str, Any]]:
+    args: argparse.Namespace, settings: "Settings"
+) -> tuple["Requests", dict[str, Any]]:
     """The requests, and the sampling values for whatever a row leaves out."""
+    from p2p.data.prompts import Requests, read_requests, requests_from_texts
+    from p2p.data.sampling import check_sampling
+    from p2p.settings import DEFAULT_MODEL
+
     sampling = check_sampling(settings.sampling, "the sampling flags")
+    if args.prompt_file == "":
+        raise P2PError("--prompt-file cannot be empty.")
     if args.prompt_file is not None:
-        requests = read_requests(args.prompt_file, chat=settings.chat)
-    elif args.prompts is not None:
-        requests = requests_from_texts(args.prompts, chat=settings.chat)
-    else:
-        log.info("no --prompts or --prompt-file: running an example")
-        chat = settings.chat or settings.model == DEFAULT_MODEL
-        requests = requests_from_texts([EXAMPLE_PROMPT], chat=chat)
-        sampling = EXAMPLE_SAMPLING | sampling
-    for request in requests:
-        if request.sampling:
-            check_sampling(sampling | request.sampling, f"{request.where}, with the sampling flags")
-    return requests, sampling
+        data = data_from(args, args.prompt_file)
+        return read_requests(data, chat=settings.chat, defaults=sampling), sampling
+    if unused := [name for name in given(args) if name in _READING_FLAGS]:
+        raise P2PError(f"--{unused[0].replace('_', '-')} needs --prompt-file.")
+    if args.prompts is not None:
+        return Requests(requests_from_texts(args.prompts, chat=settings.chat)), sampling
+    log.info("no --prompts or --prompt-file: running an example")
+    chat = settings.chat or settings.model == DEFAULT_MODEL
+    return Requests(requests_from_texts([EXAMPLE_PROMPT], chat=chat)), EXAMPLE_SAMPLING | sampling

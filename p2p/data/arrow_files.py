@@ -3,7 +3,7 @@
 They are read, not mapped as `datasets` does: a mapped file would end up counted as our memory.
 """
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Container, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -32,9 +32,9 @@ class ArrowFiles(TableSource):
         self.options = {"rows": [piece[1:] for piece in pieces]}
 
     def read(
-        self, start: Mark, columns: Collection[str] | None = None, marks: list[Mark] | None = None
+        self, start: Mark, columns: Container[str] | None = None, marks: list[Mark] | None = None
     ) -> Iterator[Record]:
-        position, first, offset = start
+        position, first, offset = start.position, start.line, start.offset
         for at, piece in enumerate(self._pieces[first:], first):
             for table, resume_at in _tables(piece, offset if at == first else ""):
                 if marks and resume_at and position - marks[-1].position > MARK_EVERY / 2:
@@ -43,7 +43,7 @@ class ArrowFiles(TableSource):
                     table = table.select([name for name in table.schema.names if name in columns])
                 for row in range(0, table.num_rows, BATCH_ROWS):
                     rows = table.slice(row, min(BATCH_ROWS, table.num_rows - row))
-                    yield from Batch(rows, {}).records(position + row)
+                    yield from Batch(rows).records(position + row)
                 position += table.num_rows
 
 

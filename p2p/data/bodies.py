@@ -1,89 +1,107 @@
-"""From a row to its request."""
+"""What a row means, and the body that asks a server for it."""
 
 import math
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
-from typing import Any
+from collections import deque
+from collections.abc import Container, Iterable
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import msgspec
 
+from p2p.data import sampling
 from p2p.data import values as v
-from p2p.data.json_files import TOO_DEEP, check_depth
-from p2p.data.layout import Layout
-from p2p.data.messages import check_messages, check_prompt, holds_chat, is_chat, read_cell
-from p2p.data.prompt_rows import MAX_DEPTH, MAX_ROW_CHARS
-from p2p.data.sampling import ALIASES, FIELDS, KEYS
+from p2p.data.cells import read_cell, without_padding
+from p2p.data.layout import ID_COLUMNS, INPUT_COLUMNS, Layout
+from p2p.data.messages import check_messages, check_prompt, holds_chat, is_chat
+from p2p.data.sampling import GROUPS, KEYS, Values, read_values
 from p2p.data.spec import Data
-from p2p.data.structured import SPELLINGS
-from p2p.data.text import TOO_LONG
-from p2p.data.values import BadValue
+from p2p.data.values import MAX_DEPTH, MAX_ROW_CHARS, TOO_DEEP, TOO_LONG, BadValue
 
 CHAT, COMPLETION = "/chat/completions", "/completions"
-_CHAT_VALUES = ("tools", "tool_choice", "continue_final_message", "add_generation_prompt")
-# Columns that are request values, and columns that hold an object of them.
-VALUE_COLUMNS = frozenset((*KEYS, *_CHAT_VALUES, "chat_template_kwargs"))
-_GROUPS = ("sampling_params", "extra_body")
 
+_KNOWN = frozenset((*KEYS, *GROUPS))
 _PATHS = {prefix + path: path for path in (CHAT, COMPLETION) for prefix in ("/v1", "v1", "")}
-_LENGTHS = ("max_tokens", "max_completion_tokens")
-_API_NAMES = ("max_completion_tokens", "top_logprobs", "response_format", "structured_outputs")
-_TEXT_VALUES = ("stop", "bad_words", "guided_regex", "guided_grammar")
-_NEVER_SENT = ("model", "stream", "stream_options")
-_NEEDS_CARE = frozenset((*_NEVER_SENT, "extra_body"))
+_ENVELOPE = ("body", "url", "method")
+_SOURCE_CODE = ("guided_regex", "guided_grammar", "chat_template")
+_STRINGS = ("stop", "bad_words")
+
+
+class Meaning(NamedTuple):
+    path: str
+    input: Any  # messages for CHAT, otherwise a prompt
+    values: Values
+    others: dict[str, Any]  # what else the body of a batch line has, which only a server can judge
+    taken: tuple[str, ...]  # the columns that gave all this; the rest are the user's own
+
+
+class UsedColumns(Container[str]):
+    """Those that make an id or a request. A table need not read the others."""
+
+    def __init__(self, data: Data, layout: Layout) -> None:
+        self._fixed = {layout.id_column, *ID_COLUMNS, *layout.input_columns, *_ENVELOPE}
+        self._is_named = data.input_column is not None
+
+    def __contains__(self, name: Any) -> bool:
+        return name in self._fixed or any(value_columns((name,), self._is_named))
 
 
 class Bodies:
-    def __init__(self, data: Data, layout: Layout, padded: bool) -> None:
-        """`padded`: a null at any depth stands for a key that is not there."""
-        self._model, self._api, self._padded = data.model, data.api, padded
-        self._inputs = layout.input_columns
+    def __init__(self, data: Data, layout: Layout) -> None:
+        self._data, self._inputs = data, tuple(layout.input_columns)
         self._takes_bodies = data.input_column in (None, "body")
-        # Who names the input column has a dataset, whose "seed" or "temperature" is data.
-        self._values = {name: name for name in _GROUPS}
-        if data.input_column is None:
-            self._values |= value_columns([*VALUE_COLUMNS, *layout.columns])
-        self.columns = {*self._inputs, *self._values, "body", "url", "method"}
+        self._is_named = data.input_column is not None
         with v.located("the request values"):
-            self._defaults = _flattened(data.request_values)
-            _check_sendable(self._defaults)
-            if inputs := [key for key in ("prompt", "messages") if key in self._defaults]:
+            if inputs := [key for key in INPUT_COLUMNS if key in data.request_values]:
                 raise BadValue(f'"{inputs[0]}" comes from each row. Remove it.')
-        self._default_length = [key for key in _LENGTHS if key in self._defaults]
+            self._defaults = read_values(data.request_values, data.server)
+            self._base = {path: self._values_for(path, {}) for path in (CHAT, COMPLETION)}
+            _check_sendable(self._base[CHAT])
 
-    def make(self, row: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    def make(self, row: dict[str, Any], padded: bool) -> tuple[str, dict[str, Any]]:
         """The path and the body, or BadValue."""
-        try:
-            path, own = self._from_envelope(row) or self._from_columns(row)
-            if self._padded:
-                own = _without_nulls(own)
-        except RecursionError:
-            raise BadValue(TOO_DEEP) from None
-        body = {"model": self._model, **self._defaults, **own}
-        for key in self._default_length:
-            if key not in own and (_LENGTHS[0] in own or _LENGTHS[1] in own):
-                del body[key]
-        if path == COMPLETION:
-            if "max_completion_tokens" in body:
-                body["max_tokens"] = body.pop("max_completion_tokens")
-        elif body.get("continue_final_message"):
-            # Servers add the prompt for a new turn by default, and refuse to do both.
-            body.setdefault("add_generation_prompt", False)
+        path, given, values, others, _ = self.read(row, padded)
+        body = {"model": self._data.model, "messages" if path == CHAT else "prompt": given}
+        body |= self._values_for(path, values) if values else self._base[path]
+        body |= {key: others[key] for key in others if key not in sampling.NEVER_SENT}
         _check_sendable(body)
         return path, body
 
-    def _from_envelope(self, row: dict[str, Any]) -> tuple[str, dict[str, Any]] | None:
+    def _values_for(self, path: str, own: Values) -> dict[str, Any]:
+        return sampling.for_server(self._defaults | own, path == CHAT, self._data.server)
+
+    def read(self, row: dict[str, Any], padded: bool) -> Meaning:
+        """`padded`: the row is a table's, where a null at any depth stands for a missing key."""
+        try:
+            keys, misspelt = value_columns(tuple(row), self._is_named)
+            _refuse_misspelt(name for name in misspelt if row[name] is not None)
+            if padded:
+                used = (*keys, *self._inputs, "body")
+                row = row | {name: without_padding(row[name]) for name in used if name in row}
+            given = v.without_nulls({key: _cell(key, row[name]) for name, key in keys.items()})
+            taken, others = (*keys, *self._inputs), {}
+            if envelope := self._from_envelope(row):
+                path, value, others = envelope
+                _refuse_misspelt(key for key in others if key not in _KNOWN)
+                given |= {key: others.pop(key) for key in list(others) if key in _KNOWN}
+                taken += _ENVELOPE
+            else:
+                path, value = self._from_columns(row)
+            return Meaning(path, value, read_values(given, self._data.server), others, taken)
+        except RecursionError:
+            raise BadValue(TOO_DEEP) from None
+
+    def _from_envelope(self, row: dict[str, Any]) -> tuple[str, Any, dict[str, Any]] | None:
         """A line of an OpenAI batch file."""
         body = row.get("body")
         if body is None or not self._takes_bodies:
             return None
-        if not isinstance(body, dict):
-            if any(row.get(name) is not None for name in self._inputs):
-                return None
-            body = v.mapping("body", read_cell("body", body) if isinstance(body, str) else body)
-        method, url = row.get("method"), row.get("url")
+        has_input = any(row.get(name) is not None for name in self._inputs if name != "body")
+        if has_input and not (isinstance(body, dict) and not body.keys().isdisjoint(INPUT_COLUMNS)):
+            return None
+        own = v.mapping("body", read_cell("body", body) if isinstance(body, str) else body)
+        own, method, url = v.without_nulls(own), row.get("method"), row.get("url")
         if method != "POST" and method is not None and str(method).upper() != "POST":
             raise v.wrong("method", '"POST"', method)
-        own = _flattened(body)
         if url is None:
             path = COMPLETION if "prompt" in own else CHAT
         elif not (path := _PATHS.get(str(url).rstrip("/"), "")):
@@ -92,36 +110,24 @@ class Bodies:
         if key not in own:
             raise BadValue(f'"body" has no "{key}" (found {v.show_all(own) or "nothing"}).')
         (check_messages if path == CHAT else check_prompt)(key, own[key])
-        return path, own
+        return path, own.pop(key), own
 
-    def _from_columns(self, row: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    def _from_columns(self, row: dict[str, Any]) -> tuple[str, Any]:
         given = [name for name in self._inputs if row.get(name) is not None]
         if len(given) != 1:
             raise self._not_one_input(row, given)
-        [name] = given
+        [name], api = given, self._data.api
         value, is_messages = row[name], name.casefold() == "messages"
-        own = {} if self._values.keys().isdisjoint(row) else self._own_values(row)
-        if isinstance(value, str) and self._api != "completion":
+        if isinstance(value, str) and api != "completion":
             if holds_chat(value) or (is_messages and value.lstrip().startswith("[")):
                 value = read_cell(name, value)
-            elif value and (self._api or is_messages):
+            elif value and (api or is_messages):
                 value = [{"role": "user", "content": value}]
-        if self._api == "completion" or not (self._api or is_messages or is_chat(value)):
+        if api == "completion" or not (api or is_messages or is_chat(value)):
             check_prompt(name, value)
-            own["prompt"] = value
-            return COMPLETION, own
+            return COMPLETION, value
         check_messages(name, value)
-        own["messages"] = value
-        return CHAT, own
-
-    def _own_values(self, row: dict[str, Any]) -> dict[str, Any]:
-        keys = self._values
-        own = {keys[name]: _typed(keys[name], row[name]) for name in row if name in keys}
-        if self._padded:
-            own = _without_nulls(own)
-        if (group := own.pop("sampling_params", None)) is not None:
-            own = v.without_nulls(own) | v.mapping("sampling_params", group)
-        return dict(_as_in_the_api(*pair) for pair in _flattened(own).items())
+        return CHAT, value
 
     def _not_one_input(self, row: dict[str, Any], given: list[str]) -> BadValue:
         if given:
@@ -129,53 +135,41 @@ class Bodies:
         if empty := [name for name in self._inputs if name in row]:
             return BadValue(f"{v.show(empty[0])} is null or empty. Fill it in, or remove the row.")
         wanted = " or ".join(map(v.show, self._inputs))
-        return BadValue(f"the row has no {wanted} (found {v.show_all(row) or 'nothing'}).")
+        return BadValue(f"no {wanted} key (found {v.show_all(row) or 'nothing'}).")
 
 
-def value_columns(columns: Iterable[str]) -> dict[str, str]:
-    """The request value that each such column holds. A spreadsheet may say "Max Tokens"."""
-    keys = {name: name.lower().replace(" ", "_") for name in columns}
-    return {name: key for name, key in keys.items() if key in VALUE_COLUMNS}
+@lru_cache(maxsize=256)
+def value_columns(columns: tuple[str, ...], is_named: bool) -> tuple[dict[str, str], list[str]]:
+    """The request value that each such column holds, and the columns that nearly are such.
+
+    Who names the input column has a dataset, whose "seed" or "temperature" is data.
+    """
+    if is_named:
+        return {name: name for name in columns if name in GROUPS}, []
+    # A spreadsheet may say "Max Tokens".
+    keys = {name: str(name).lower().replace(" ", "_") for name in columns}
+    misspelt = [name for name in columns if keys[name] not in _KNOWN and sampling.misspelt([name])]
+    return {name: key for name, key in keys.items() if key in _KNOWN}, misspelt
 
 
-def _as_in_the_api(key: str, value: Any) -> tuple[str, Any]:
-    """Prompt files have more spellings than a server, which would ignore them without a word."""
-    if key in _API_NAMES:
-        return key, value
-    if key in SPELLINGS:
-        return "structured_outputs", SPELLINGS[key](key, value)
-    return ALIASES.get(key, key), value
+def _refuse_misspelt(keys: Iterable[str]) -> None:
+    if miss := sampling.misspelt(keys):
+        raise BadValue(
+            f'unknown key {v.show(miss[0])}. Did you mean "{miss[1]}"? '
+            "If it is data of your own, rename it, or name the input column."
+        )
 
 
-def _typed(key: str, value: Any) -> Any:
-    """CSV holds every value as text, and a data frame holds 16 as 16.0 if its column has a gap."""
-    name = ALIASES.get(key, key)
-    if isinstance(value, str) and (name not in _TEXT_VALUES or value.startswith(('["', "['"))):
-        with suppress(BadValue):
-            value = read_cell(key, value.lower() if value.lower() in ("true", "false") else value)
-    if type(value) is float and (value.is_integer() or math.isnan(value)):
-        value = int(value) if value.is_integer() else None
-    if value is not None and name in FIELDS:
-        FIELDS[name](key, value)
-    return value
-
-
-def _flattened(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Request values as they go on the wire. A null leaves the default in place."""
-    flat = v.without_nulls(values)
-    if not _NEEDS_CARE.isdisjoint(flat):
-        if "extra_body" in flat:
-            extra = v.mapping("extra_body", flat.pop("extra_body"))
-            flat |= v.without_nulls(extra)
-        for key in _NEVER_SENT:
-            flat.pop(key, None)
-    return flat
-
-
-def _without_nulls(value: Any) -> Any:
-    if type(value) is dict:
-        return {key: _without_nulls(each) for key, each in value.items() if each is not None}
-    return [_without_nulls(each) for each in value] if type(value) is list else value
+def _cell(key: str, value: Any) -> Any:
+    """CSV holds a list or an object as text, and a data frame holds a gap as NaN."""
+    if isinstance(value, str) and key not in _SOURCE_CODE:
+        if sampling.ALIASES.get(key, key) in _STRINGS:
+            is_list = value.startswith(('["', "['", "[]")) and value.endswith("]")
+            return read_cell(key, value) if is_list else value
+        if value.lstrip().startswith(("[", "{")):
+            return read_cell(key, value)
+        return None if value in ("NaN", "null") else value
+    return None if type(value) is float and math.isnan(value) else value
 
 
 def _check_sendable(body: dict[str, Any]) -> None:
@@ -186,6 +180,6 @@ def _check_sendable(body: dict[str, Any]) -> None:
     except (TypeError, ValueError, OverflowError, msgspec.EncodeError) as error:
         raise BadValue(f"the request cannot be written as JSON ({error}).") from None
     if len(sent) > 2 * MAX_DEPTH and sent.count(b"{") + sent.count(b"[") > MAX_DEPTH:
-        check_depth(body)
+        deque(v.leaves(body), maxlen=0)
     if len(sent) > MAX_ROW_CHARS and len(sent.decode()) > MAX_ROW_CHARS:
         raise BadValue(TOO_LONG)

@@ -4,16 +4,17 @@ import logging
 from collections import Counter
 from dataclasses import dataclass, field
 
-from p2p.data.bodies import CHAT, VALUE_COLUMNS, value_columns
+from p2p.data.bodies import CHAT, value_columns
 from p2p.data.lengths import Lengths
-from p2p.data.prompt_messages import ROLES
+from p2p.data.messages import ROLES
 from p2p.data.rows import Row, Rows
+from p2p.data.sampling import GROUPS
 from p2p.data.spec import Data
-from p2p.data.values import BadValue, near_miss, show, show_all
+from p2p.data.values import BadValue, show_all
 
 log = logging.getLogger(__name__)
 
-MOST_PROBLEMS = 20
+MAX_PROBLEMS = 20
 SAMPLES = 3
 _LOG_EVERY = 100_000
 
@@ -48,7 +49,7 @@ def check(
             lengths.check(row.path, row.body)
         except BadValue as problem:
             findings.problem_count += 1
-            if len(findings.problems) < MOST_PROBLEMS:
+            if len(findings.problems) < MAX_PROBLEMS:
                 findings.problems.append(f"{row.place}: {problem}")
             continue
         if len(findings.samples) < SAMPLES:
@@ -71,13 +72,9 @@ def _column_notes(data: Data, rows: Rows) -> list[str]:
         notes.append(f"{data.udf_name} makes the ids, so a scan calls it on every row.")
     if data.num_samples is not None and data.num_samples > rows.total:
         notes.append(f"The input has only {rows.total:,} rows, so the sample is all of them.")
-    values = value_columns(layout.columns)
-    if data.input_column is None:
-        if values:
-            notes.append(f"These columns are sent as request values: {show_all(values)}.")
-        for name in layout.columns:
-            if name not in values and (meant := near_miss(name, tuple(sorted(VALUE_COLUMNS)))):
-                notes.append(f'The column {show(name)} is not sent. Did you mean "{meant}"?')
+    values = [name for name in value_columns(tuple(layout.columns), False)[0] if name not in GROUPS]
+    if values and data.input_column is None:
+        notes.append(f"These columns are sent as request values: {show_all(values)}.")
     elif values:
         notes.append(
             f"These columns are not sent, since the input column is named: {show_all(values)}. "

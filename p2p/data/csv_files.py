@@ -4,38 +4,42 @@ import csv
 import io
 import re
 from collections import Counter, deque
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Container, Iterator, Mapping
 from contextlib import suppress
 from itertools import islice, zip_longest
 from pathlib import Path
 from typing import Any, TextIO
 
-from p2p.data.prompt_rows import MAX_ROW_CHARS
-from p2p.data.source import MARK_EVERY, Mark, Record
-from p2p.data.text import BLANK, TOO_LONG, TextSource, check_characters, finish_line
-from p2p.data.values import BadValue, located, show
+from p2p.data.source import Mark, Record
+from p2p.data.text import BLANK, TextSource, check_characters, how_to_pass, read_line
+from p2p.data.values import MAX_ROW_CHARS, TOO_LONG, BadValue, located, show
 from p2p.errors import P2PError
 
-_MOST_TITLE_ROWS = 10
+_MAX_TITLE_ROWS = 10
 _NAMED_DELIMITER = re.compile(r"sep=(.)\n")
+_TSV_ROW = re.compile(r"[^\t]+\t|\s*\Z")
 _QUOTES = 'Put the cell in quotes, and write each quote inside it twice ("").'
 
 
 class Csv(TextSource):
     def __init__(
-        self, path: Path, encoding: str | None, delimiter: str | None, expected: Collection[str]
+        self, path: Path, name: str, arguments: Mapping[str, Any], expected: Collection[str]
     ) -> None:
         """A row that names one of the `expected` columns is the header, even under a title."""
-        super().__init__(path, encoding)
-        self.options["delimiter"] = delimiter
+        super().__init__(path, name, arguments.get("encoding"))
+        delimiter = self.options["delimiter"] = arguments.get("delimiter")
+        self._has_quotes = arguments.get("quotes")
+        if self._has_quotes not in (None, True, False):
+            raise P2PError(f'"quotes" must be true or false, not {show(self._has_quotes)}.')
+        if self._has_quotes is False:
+            self.options["quotes"] = False
         if delimiter is not None and (not isinstance(delimiter, str) or len(delimiter) != 1):
             raise P2PError(f"the delimiter must be one character, not {show(delimiter)}.")
         csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS))
-        with self.open() as file:
-            start = file.read(1 << 18)
+        start = self.start()
         if named := _NAMED_DELIMITER.match(start):
             delimiter, start = named[1], start[named.end() - 1 :]
-        usual = "\t,;|" if ".tsv" in path.name.lower() else ",;\t|"
+        usual = "\t,;|" if ".tsv" in name.lower() else ",;\t|"
         self._delimiter, self._header_line, header = _find_header(
             start, delimiter or usual, {name.casefold() for name in expected}
         )
@@ -49,35 +53,48 @@ class Csv(TextSource):
                     raise BadValue(f"{times} columns are named {show(name)}. Rename all but one.")
 
     def read(
-        self, start: Mark, columns: Collection[str] | None = None, marks: list[Mark] | None = None
+        self, start: Mark, columns: Container[str] | None = None, marks: list[Mark] | None = None
     ) -> Iterator[Record]:
         position = start.position
-        with self.open() as file:
+        # Many writers of TSV quote nothing, so there a quote may be text.
+        may_lack_quotes = self._delimiter == "\t" and self._has_quotes is None
+        with self.open(start.offset) as file:
             lines = _Lines(file, start.line)
-            if start.offset:
-                file.seek(int(start.offset))
-            else:
+            if not start.offset:
                 deque(islice(lines, self._header_line), maxlen=0)
             reader = csv.reader(
-                lines, delimiter=self._delimiter, strict=True, skipinitialspace=self._is_spaced
+                lines,
+                delimiter=self._delimiter,
+                strict=True,
+                skipinitialspace=self._is_spaced,
+                quoting=csv.QUOTE_NONE if self._has_quotes is False else csv.QUOTE_MINIMAL,
             )
             while True:
                 number = lines.start_row()
                 try:
                     cells = next(reader, None)
                 except (csv.Error, BadValue) as error:
+                    if may_lack_quotes and any('"' in line for line in lines.row):
+                        raise self._ambiguous(number) from None
                     yield number, lines.give_up_row(error)
                 else:
                     if cells is None:
                         return
                     if not "".join(cells).strip(BLANK):
                         continue
+                    if may_lack_quotes and lines.row[1:] and all(map(_TSV_ROW.match, lines.row)):
+                        raise self._ambiguous(number)
                     yield number, cells
                 position += 1
-                if marks is None or position % MARK_EVERY:
-                    continue
-                if self.seeks and not lines.again:
-                    marks.append(Mark(position, lines.number, str(file.tell())))
+                if not lines.again:
+                    self.mark(marks, position, lines.number, file)
+
+    def _ambiguous(self, line: int) -> P2PError:
+        unquoted = how_to_pass('{"quotes": false}')
+        return P2PError(
+            f"{self.place(line)}: a cell starts with a quote, which may be text or may enclose the "
+            f"cell. If the file's quotes are text, pass {unquoted}; otherwise pass true there."
+        )
 
     def parse(self, raw: list[str] | BadValue) -> dict[str, Any]:
         if isinstance(raw, BadValue):
@@ -100,7 +117,7 @@ class _Lines:
         self.start_row()
 
     def start_row(self) -> int:
-        self._row: list[str] = []
+        self.row: list[str] = []
         self._length, self._is_second_try = 0, bool(self.again)
         return self.number + 1
 
@@ -108,22 +125,19 @@ class _Lines:
         return self
 
     def __next__(self) -> str:
-        line = self.again.popleft() if self.again else self._file.readline(MAX_ROW_CHARS + 1)
+        line = self.again.popleft() if self.again else read_line(self._file)
         if not line:
             raise StopIteration
         self.number += 1
-        self._row.append(line)
+        self.row.append(line)
         self._length += len(line)
         if self._length > MAX_ROW_CHARS:
-            if len(line) > MAX_ROW_CHARS and not line.endswith("\n"):
-                finish_line(self._file, line)
-                self._row[-1] += "\n"
             raise BadValue(TOO_LONG)
         return line
 
     def give_up_row(self, error: Exception) -> BadValue:
         problem = TOO_LONG if isinstance(error, BadValue) else f"a quote is out of place. {_QUOTES}"
-        swallowed = self._row[1:]
+        swallowed = self.row[1:]
         # No line is taken back twice, so that time stays linear whatever the file holds.
         if swallowed and self._is_second_try:
             return BadValue(f"{problem} The row runs on to line {self.number}.")
@@ -139,7 +153,7 @@ def _find_header(start: str, delimiters: str, expected: set[str]) -> tuple[str, 
         reader = csv.reader(io.StringIO(start), delimiter=delimiter)
         rows = (row for row in reader if "".join(row).strip(BLANK))
         with suppress(csv.Error):
-            for rank, names in enumerate(islice(rows, _MOST_TITLE_ROWS)):
+            for rank, names in enumerate(islice(rows, _MAX_TITLE_ROWS)):
                 known = not expected.isdisjoint(name.strip(BLANK).casefold() for name in names)
                 candidates.append(((known, -rank, len(names)), (delimiter, reader.line_num, names)))
     return max(candidates, key=lambda each: each[0])[1] if candidates else (",", 0, [])

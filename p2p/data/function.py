@@ -1,6 +1,5 @@
 """The user's function, which turns a stored row into the row to send."""
 
-import difflib
 import inspect
 import sys
 import traceback
@@ -12,7 +11,7 @@ from typing import Any
 from p2p.data.escaping import printable
 from p2p.data.source import unreadable
 from p2p.data.spec import Data
-from p2p.data.values import BadValue, show, show_all
+from p2p.data.values import BadValue, show, show_all, suggest
 from p2p.errors import P2PError
 
 _MODULE = "p2p_user_function"
@@ -79,10 +78,3 @@ def load_function(data: Data) -> UserFunction | None:
     if data.udf_file is None:
         raise P2PError(f"the user function {show(data.udf_name)} needs the file that defines it.")
     return UserFunction(data.udf_file, data.udf_name, data.udf_arguments)
-
-
-def suggest(name: str, known: list[str]) -> str:
-    folded = {each.casefold(): each for each in known}
-    if close := difflib.get_close_matches(name.casefold(), folded, 1):
-        return f"Did you mean {show(folded[close[0]])}?"
-    return f"It has {show_all(known) or 'none'}."

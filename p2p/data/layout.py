@@ -7,15 +7,15 @@ from typing import Any
 
 import msgspec
 
-from p2p.data.function import UserFunction, suggest
+from p2p.data.function import UserFunction
 from p2p.data.source import Mark, Source
 from p2p.data.spec import Data
 from p2p.data.text import check_characters
-from p2p.data.values import MAX_INT, BadValue, show, show_all, wrong
+from p2p.data.values import BadValue, show, show_all, suggest, wrong
 from p2p.errors import P2PError
 
 ID_COLUMNS = ("custom_id", "id")
-INPUT_COLUMNS = ("messages", "prompt")
+INPUT_COLUMNS = ("prompt", "messages")
 
 _FIRST_ROWS = 1000
 _TRIAL_CALLS = 10
@@ -23,27 +23,31 @@ _TRIAL_CALLS = 10
 
 class Layout(msgspec.Struct, frozen=True):
     id_column: str | None  # None: a row's id is its position
-    ids_are_optional: bool  # as in the prompt files of generate.py
+    ids_are_optional: bool  # true unless their column was named
     function_makes_ids: bool
     input_columns: list[str]
     columns: list[str]  # of the rows that the user function returns, if there is one
 
     def id_of(self, row: dict[str, Any], position: int) -> str | int:
-        assert self.id_column is not None
-        value = row.get(self.id_column)
+        name = self.id_column
+        assert name is not None
+        value = row.get(name)
+        if value is None and self.ids_are_optional:
+            name = next((each for each in ID_COLUMNS if row.get(each) is not None), name)
+            # A line of a batch file is of no use without its id.
+            if (value := row.get(name)) is None and not isinstance(row.get("body"), dict):
+                return position
         if type(value) is str and value:
             check_characters(value)
             return value
-        if self.ids_are_optional and self.id_column not in row:
-            return position
         if value is None or type(value) is str:
-            raise BadValue(f"the row has no {show(self.id_column)}. Give each row an id.")
+            raise BadValue(f"the row has no {show(name)}. Give each row an id.")
         # A data frame writes 16 as 16.0 once its column has a gap; past 2**53 digits are lost.
         if type(value) is float and value.is_integer() and abs(value) < 2**53:
             return int(value)
         if type(value) is not int:
-            raise wrong(self.id_column, "a string or a whole number", value)
-        return value if abs(value) <= MAX_INT else str(value)
+            raise wrong(name, "a string or a whole number", value)
+        return value
 
 
 def find_layout(data: Data, source: Source, function: UserFunction | None) -> Layout:
@@ -66,7 +70,9 @@ def find_layout(data: Data, source: Source, function: UserFunction | None) -> La
     if data.id_column is not None and id_column is None:
         hint = suggest(data.id_column, list(dict.fromkeys(stored + columns)))
         raise P2PError(f"{holder} has no id column {show(data.id_column)}. {hint}")
-    optional = data.id_column is None and id_column == "id"
+    if data.server is None:  # Its ids need no common type, so any later row may have one.
+        id_column = id_column or "id"
+    optional = data.id_column is None
     return Layout(id_column, optional, made, _input_columns(data, columns, holder), columns)
 
 
@@ -82,8 +88,8 @@ def _first_rows(source: Source) -> Iterator[tuple[int, dict[str, Any]]]:
                 return
     if first_problem and not found:
         raise P2PError(
-            f"{first_problem} No other row can be read either. The input must be JSONL, CSV, "
-            "Parquet or a dataset, and the ending of its name tells which."
+            f"{first_problem} No other row can be read either. The ending of a file's name tells "
+            "its format."
         )
     if not found:
         raise P2PError(f"{source.name} holds no rows.")

@@ -1,16 +1,12 @@
 """The shape of a chat or a prompt. What a server might take is left for the server to judge."""
 
-import ast
 import re
-import warnings
-from contextlib import suppress
 from typing import Any
 
-from p2p.data.json_files import parse_json
-from p2p.data.values import BadValue, show, show_all, wrong
+from p2p.data.values import BadValue, finite, show, show_all, without_nulls, wrong
 
+ROLES = ("system", "developer", "user", "assistant", "tool")
 _WRITTEN_CHAT = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']""")
-_MOST_LITERAL_CHARS = 1 << 20
 
 
 def check_messages(name: str, messages: Any) -> None:
@@ -21,6 +17,9 @@ def check_messages(name: str, messages: Any) -> None:
             raise wrong(f"{name}[{at}]", 'an object with a "role" and a "content"', message)
         if type(message.get("role")) is not str or type(message.get("content")) is not str:
             _check_unusual(f"{name}[{at}]", message)
+        # Many chat templates leave out, without a word, a message whose role they do not know.
+        if message["role"] not in ROLES and (role := message["role"].strip().lower()) in ROLES:
+            message["role"] = role
 
 
 def _check_unusual(name: str, message: dict[str, Any]) -> None:
@@ -56,13 +55,26 @@ def holds_chat(text: str) -> bool:
     return _WRITTEN_CHAT.match(text) is not None
 
 
-def read_cell(name: str, text: str) -> Any:
-    """A list or an object that a table holds as JSON, or in Python's spelling as pandas writes."""
-    try:
-        return parse_json(text)
-    except BadValue as problem:
-        if len(text) <= _MOST_LITERAL_CHARS and text.lstrip().startswith(("[", "{")):
-            failures = suppress(ValueError, TypeError, SyntaxError, MemoryError, RecursionError)
-            with failures, warnings.catch_warnings(action="ignore"):
-                return ast.literal_eval(text.strip())
-        raise BadValue(f"in {show(name)}, {problem}") from None
+def text_only(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """For the engine in this process, which would download what any other part points to."""
+    return [_text_message(f"messages[{at}]", each) for at, each in enumerate(messages)]
+
+
+def _text_message(name: str, given: dict[str, Any]) -> dict[str, Any]:
+    message = {"role": given["role"]} | finite(without_nulls(given))
+    if message["role"] not in ROLES:
+        raise wrong(f"{name}.role", f"one of {show_all(ROLES)}", message["role"])
+    calls = message.get("tool_calls", [])
+    if type(calls) is not list or not all(isinstance(call, dict) for call in calls):
+        raise wrong(f"{name}.tool_calls", "a list of objects", calls)
+    if isinstance(parts := message.get("content"), list):
+        message["content"] = [_text_part(f"{name}.content", part) for part in parts]
+    return message
+
+
+def _text_part(name: str, value: str | dict[str, Any]) -> dict[str, str]:
+    part = {"text": value} if isinstance(value, str) else without_nulls(value)
+    is_text = part.pop("type", "text") in ("text", "input_text", "output_text")
+    if not is_text or list(part) != ["text"] or not isinstance(part["text"], str):
+        raise BadValue(f'"{name}" has the part {show(value)}, but a pipeline takes only text.')
+    return {"type": "text", "text": part["text"]}

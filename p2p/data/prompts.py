@@ -1,28 +1,33 @@
-"""Requests, from a prompt file or from the command line."""
+"""Rows as the requests of `generate`, which runs the engine itself."""
 
 import logging
-import re
-from collections.abc import Iterable, Sequence
+import os
+import pickle
+import tempfile
+import weakref
+from array import array
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
+import msgspec
+
+from p2p.data import sampling
 from p2p.data import values as v
-from p2p.data.decoding import read_text
+from p2p.data.bodies import CHAT, Meaning, value_columns
 from p2p.data.escaping import json_line
-from p2p.data.prompt_messages import check_messages
-from p2p.data.prompt_rows import MAX_DEPTH, Row, split_rows
-from p2p.data.sampling import KEYS, REFUSED, check_sampling
+from p2p.data.layout import ID_COLUMNS, INPUT_COLUMNS
+from p2p.data.messages import check_prompt, text_only
+from p2p.data.rows import Rows
+from p2p.data.source import in_temporary_folder
+from p2p.data.spec import Data
+from p2p.data.text import check_characters
 from p2p.data.values import BadValue
-from p2p.errors import P2PError
 
 log = logging.getLogger(__name__)
 
-_INPUTS = ("prompt", "messages")
-# Objects that hold nothing but sampling values.
-_SAMPLING_GROUPS = ("sampling_params", "sampling", "extra_body")
-_SETTINGS = (*KEYS, *_SAMPLING_GROUPS)
-_TAKEN = frozenset((*KEYS, *REFUSED))
-_SURROGATE = re.compile("[\ud800-\udfff]")
+_MAX_COLUMNS_NAMED = 100
 
 
 @dataclass(frozen=True)
@@ -43,134 +48,85 @@ class Request:
 
     def to_json(self) -> str:
         """A row that reads back as this request."""
-        sampling = dict(sorted(self.sampling.items()))
-        return json_line({"id": self.id, **self.input, **sampling, **self.extra})
-
-
-def read_requests(path: str, *, chat: bool = False) -> list[Request]:
-    """Read and check a whole prompt file. "-" is standard input."""
-    name = "standard input" if path == "-" else path
-    requests = _requests(split_rows(read_text(path, name), name), chat)
-    if not requests:
-        raise P2PError(f"{name} holds no prompts.")
-    if columns := dict.fromkeys(key for request in requests for key in request.extra):
-        log.warning(
-            '%s: not sent to the model, only copied to the results under "extra": %s',
-            name,
-            v.show_all(columns),
+        names = {name.casefold() for name in self.extra} & {*ID_COLUMNS, *INPUT_COLUMNS, "body"}
+        is_data = not names and not any(value_columns(tuple(self.extra), False))
+        extra = self.extra if is_data else {"metadata": self.extra}
+        return json_line(
+            {"id": self.id, **self.input, **dict(sorted(self.sampling.items())), **extra}
         )
-    return requests
+
+
+class Requests(Sequence[Request]):
+    """Kept in a file with no name, so that neither memory nor a change to the input matters."""
+
+    def __init__(self, requests: Iterable[Request], files: Sequence[Path] = ()) -> None:
+        self.files, self._ends = list(files), array("q", [0])
+        with in_temporary_folder():
+            self._file = tempfile.TemporaryFile()  # noqa: SIM115
+            weakref.finalize(self, self._file.raw.close)
+            for request in requests:
+                size = self._file.write(pickle.dumps(tuple(vars(request).values())))
+                self._ends.append(self._ends[-1] + size)
+            self._file.flush()
+
+    def __len__(self) -> int:
+        return len(self._ends) - 1
+
+    def __getitem__(self, index: Any) -> Any:
+        at = range(len(self))[index]
+        if isinstance(at, range):
+            return [self[each] for each in at]
+        start, end = self._ends[at : at + 2]
+        return Request(*pickle.loads(os.pread(self._file.fileno(), end - start, start)))
+
+
+def read_requests(
+    data: Data | str | Path, *, chat: bool = False, defaults: Mapping[str, Any] | None = None
+) -> Requests:
+    """Checks the whole input, each row also together with the sampling values in `defaults`."""
+    rows = Rows(data if isinstance(data, Data) else Data(str(data), "", server=None))
+    return Requests(_requests(rows, chat, defaults or {}), rows.files)
+
+
+def _requests(rows: Rows, chat: bool, defaults: Mapping[str, Any]) -> Iterator[Request]:
+    columns: dict[str, Any] = {}
+    for own, where, row, meaning in rows.meanings():
+        with v.located(where):
+            request = _request(own, where, row, meaning, chat)
+        if request.sampling and defaults:
+            with v.located(f"{where}, with the sampling flags"):
+                sampling.check_for_engine({**defaults, **request.sampling})
+        if len(columns) < _MAX_COLUMNS_NAMED:
+            columns |= request.extra
+        yield request
+    if columns:
+        shown = v.show_all(columns)
+        log.warning('not sent to the model, only copied to the results under "extra": %s', shown)
+
+
+def _request(own: str | int, where: str, row: dict, meaning: Meaning, chat: bool) -> Request:
+    values = meaning.values and sampling.check_for_engine(sampling.for_engine(meaning.values))
+    if extra := {name: row[name] for name in row if name not in meaning.taken} | meaning.others:
+        try:  # A table may hold dates and bytes.
+            extra = v.finite(msgspec.to_builtins(extra, enc_hook=str, str_keys=True))
+        except (TypeError, RecursionError) as error:
+            raise BadValue(f"the row cannot be written as JSON ({error}).") from None
+    if meaning.path == CHAT:
+        return Request(own, None, text_only(meaning.input), values, where, extra)
+    if not isinstance(meaning.input, str):
+        raise v.wrong("prompt", "a string without a server", meaning.input)
+    return Request(own, *_input(meaning.input, chat), values, where, extra)
+
+
+def _input(text: str, chat: bool) -> tuple[str | None, list[dict[str, Any]] | None]:
+    return (None, [{"role": "user", "content": text}]) if chat else (text, None)
 
 
 def requests_from_texts(texts: Sequence[str], *, chat: bool = False) -> list[Request]:
-    return _requests(((f"prompt {n}", text) for n, text in enumerate(texts, 1)), chat)
-
-
-def _requests(rows: Iterable[Row], chat: bool) -> list[Request]:
-    by_id: dict[str | int, Request] = {}
-    for position, (where, row) in enumerate(rows):
-        with v.located(where):
-            request = _request(row, position, where, chat)
-        first = by_id.setdefault(request.id, request)
-        if first is not request:
-            raise P2PError(
-                f"{where}: the id {v.show(request.id)} is already that of {first.where}. "
-                "Give each row its own id; a row without one has its position, from 0."
-            )
-    return list(by_id.values())
-
-
-def _request(value: Any, position: int, where: str, chat: bool) -> Request:
-    if isinstance(value, str):
-        value = {"prompt": value}
-    if not isinstance(value, dict):
-        raise BadValue(f'a row must be an object such as {{"prompt": "..."}}, not {_kind(value)}.')
-    _check_text(value)
-    row = _without_envelope(value)
-    prompt, messages = _take_input(row)
-    if chat and prompt is not None:
-        prompt, messages = None, [{"role": "user", "content": prompt}]
-    own_id = row.pop("id", None)
-    sampling = check_sampling(_take_sampling(row), where)
-    return Request(
-        position if own_id is None else _id(own_id),
-        prompt,
-        messages,
-        sampling,
-        where,
-        v.finite(row),
-    )
-
-
-def _kind(value: Any) -> str:
-    return "a list" if isinstance(value, list) else v.show(value)
-
-
-def _check_text(row: dict[str, Any]) -> None:
-    for pair in v.leaves("the row", row, MAX_DEPTH):
-        for each in pair:
-            if isinstance(each, str) and not each.isascii() and (half := _SURROGATE.search(each)):
-                raise BadValue(
-                    f"{v.show(half[0])} is not a character: the text was cut inside one, or is "
-                    "not UTF-8. Remove it."
-                )
-
-
-def _without_envelope(row: dict[str, Any]) -> dict[str, Any]:
-    """A line of an OpenAI batch file keeps its request in "body"."""
-    body = row.get("body")
-    if "custom_id" not in row or not isinstance(body, dict):
-        return row
-    rest = {key: row[key] for key in row if key not in ("custom_id", "method", "url", "body")}
-    return _merged(_merged({"id": row["custom_id"]}, rest), body)
-
-
-def _merged(first: dict[str, Any], second: dict[str, Any]) -> dict[str, Any]:
-    merged = dict(first)
-    for key, value in second.items():
-        if merged.get(key) is None:
-            merged[key] = value
-        elif value is not None and value != merged[key]:
-            raise BadValue(f"{v.show(key)} is given twice, with different values. Keep one.")
-    return merged
-
-
-def _take_input(row: dict[str, Any]) -> tuple[str | None, list[dict[str, Any]] | None]:
-    nulls = [key for key in _INPUTS if key in row and row[key] is None]
-    prompt, messages = (row.pop(key, None) for key in _INPUTS)
-    if prompt is not None and messages is not None:
-        raise BadValue('the row has both "prompt" and "messages". Keep one, or rename the other.')
-    if messages is not None:
-        return None, check_messages("messages", messages)
-    # Chat data sets often keep a conversation under "prompt".
-    if isinstance(prompt, list) and prompt and isinstance(prompt[0], dict):
-        return None, check_messages("prompt", prompt)
-    if prompt is not None:
-        return v.text("prompt", prompt), None
-    if nulls:
-        raise BadValue(f'"{nulls[0]}" is null. Fill it in, or remove the row.')
-    found = [key for key in row if v.near_miss(key, _INPUTS)] or list(row)
-    raise BadValue(f'no "prompt" or "messages" key (found {v.show_all(found) or "none"}).')
-
-
-def _take_sampling(row: dict[str, Any]) -> dict[str, Any]:
-    sampling = {key: row.pop(key) for key in list(row) if key in _TAKEN}
-    for group in _SAMPLING_GROUPS:
-        if (values := row.pop(group, None)) is not None:
-            sampling = _merged(sampling, v.mapping(group, values))
-    for key in row:
-        if meant := v.near_miss(key, _SETTINGS):
-            raise BadValue(
-                f'unknown key {v.show(key)}. Did you mean "{meant}"? '
-                'If it is data of your own, rename it or move it into "metadata".'
-            )
-    return sampling
-
-
-def _id(value: Any) -> str | int:
-    # Past 2**53 a float has lost digits, and two ids may have become one.
-    if type(value) is float and value.is_integer() and abs(value) < 2**53:
-        return int(value)
-    if type(value) not in (str, int):
-        raise v.wrong("id", "a string or a whole number", value)
-    return value
+    requests = []
+    for at, text in enumerate(texts):
+        with v.located(where := f"prompt {at + 1}"):
+            check_prompt("prompt", text)
+            check_characters(text)
+        requests.append(Request(at, *_input(text, chat), {}, where))
+    return requests

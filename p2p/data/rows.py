@@ -2,7 +2,7 @@
 
 import sys
 from bisect import bisect_right
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from itertools import chain, filterfalse, islice
 from pathlib import Path
 from typing import Any
@@ -10,13 +10,14 @@ from typing import Any
 import msgspec
 
 from p2p import files
-from p2p.data import scan
-from p2p.data.bodies import CHAT, COMPLETION, Bodies
+from p2p.data import misread, scan
+from p2p.data.bodies import CHAT, COMPLETION, Bodies, Meaning, UsedColumns
 from p2p.data.formats import open_source
 from p2p.data.function import load_function
+from p2p.data.layout import ID_COLUMNS
 from p2p.data.source import Record, digest
 from p2p.data.spec import Data
-from p2p.data.values import BadValue, show
+from p2p.data.values import BadValue, located, show
 from p2p.errors import P2PError
 
 # A part gets this many runs of rows, spread over the input: few enough to seek to each, and
@@ -42,13 +43,18 @@ class Rows:
         self._source = source = open_source(data)
         self._stamp = source.stamp()
         # Offsets in a text file are in a form that belongs to the interpreter.
-        key = digest([self._stamp, source.options, self._settings(), sys.version_info[:2]])
+        settings = self._settings() | {"request values": ""}
+        key = digest([self._stamp, source.options, settings, sys.version_info[:2]])
         saved = scan.load(cache, key) if cache else None
         self._scan = saved or scan.scan(data, source, self._function, key)
         if cache and not saved:
             scan.save(cache, self._scan)
-        self.layout = self._scan.layout
-        self._bodies = Bodies(data, self.layout, source.pads_with_nulls)
+        self.layout, self.files = self._scan.layout, source.files
+        self._bodies = Bodies(data, self.layout)
+        # What answers from before version 2 of the scan got wrong, if anything.
+        self.misread = (
+            misread.in_values(data.request_values) or self._scan.misread or self._scan.recut
+        )
         sample = self._scan.sample
         self._positions: Sequence[int] = (
             range(self._scan.rows) if sample is None else memoryview(sample).cast("q")
@@ -64,15 +70,37 @@ class Rows:
     ) -> Iterator[Row]:
         """A part's rows by ascending index, without those whose index `skip` accepts."""
         indexes: Iterable[int] = chain.from_iterable(_runs(self.total, part, parts))
-        columns = None if self._function else {*self._bodies.columns, self.layout.id_column or ""}
-        for index, record in self._records(
-            filterfalse(skip, indexes) if skip else indexes, columns
-        ):
-            yield self._row(index, *record)
+        indexes = filterfalse(skip, indexes) if skip else indexes
+        columns = None if self._function else UsedColumns(self._data, self.layout)
+        for index, place, raw in self._records(indexes, columns):
+            own, row = self._row(index, raw)
+            if own is not None:
+                own = self.id_type(own)
+            try:
+                if isinstance(row, BadValue):
+                    raise row
+                path, body = self._bodies.make(row, self._source.pads_with_nulls(raw))
+                yield Row(index, own, place, path, body)
+            except BadValue as problem:
+                path = COMPLETION if self._data.api == "completion" else CHAT
+                yield Row(index, own, place, path, None, str(problem))
+
+    def meanings(self) -> Iterator[tuple[Any, str, dict[str, Any], Meaning]]:
+        """Each row's id as it was given, its place, its other columns, and what it asks for."""
+        for index, place, raw in self._records(range(self.total)):
+            own, row = self._row(index, raw)
+            with located(place):
+                if isinstance(row, BadValue):
+                    raise row
+                meaning = self._bodies.read(row, self._source.pads_with_nulls(raw))
+            for name in (self.layout.id_column, *ID_COLUMNS):
+                if name in row and row[name] in (own, None):
+                    del row[name]
+            yield own, place, row, meaning
 
     def originals(self) -> Iterator[tuple[int, dict[str, Any]]]:
         """Each index with its row as stored. A row that cannot be read is empty."""
-        for index, (_, raw) in self._records(range(self.total)):
+        for index, _, raw in self._records(range(self.total)):
             try:
                 yield index, self._source.parse(raw)
             except BadValue:
@@ -89,7 +117,11 @@ class Rows:
     def fingerprint(self) -> dict[str, str]:
         """Digests of all that may not change on a resume, under the names that a user knows."""
         content = [self._scan.content_digest, self._source.options]
-        return {"input": digest(content), **self._settings()}
+        digests = {"input": digest(content), **self._settings()}
+        if self.misread:  # Results can still be joined to their rows, unless those have moved.
+            name = "input" if self._scan.recut else "request values"
+            digests[name] = digest([digests[name], 2])
+        return digests
 
     def _settings(self) -> dict[str, str]:
         data, function = self._data, self._function
@@ -104,12 +136,13 @@ class Rows:
         return {name: digest(value) for name, value in settings.items()}
 
     def _records(
-        self, indexes: Iterable[int], columns: Collection[str] | None = None
-    ) -> Iterator[tuple[int, Record]]:
+        self, indexes: Iterable[int], columns: Container[str] | None = None
+    ) -> Iterator[tuple[int, str, Any]]:
+        """Each index with its row's place, and what the source parses."""
         self._check_unchanged()
         marks, positions = self._scan.marks, self._positions
         records: Iterator[Record] | None = None
-        following = 0
+        following, last_number = 0, -1
         for index in indexes:
             position = positions[index]
             if records is None or position != following:
@@ -120,12 +153,14 @@ class Rows:
             record, following = next(records, None), position + 1
             if record is None:
                 raise self._changed()
-            yield index, record
+            number, raw = record
+            among = f" (row {position + 1})" if number == last_number else ""
+            yield index, self._source.place(last_number := number) + among, raw
         self._check_unchanged()
 
-    def _row(self, index: int, number: int, raw: Any) -> Row:
+    def _row(self, index: int, raw: Any) -> tuple[str | int | None, dict[str, Any] | BadValue]:
+        """The id, if the row has one of its own, and the row after the user's function."""
         layout, function, position = self.layout, self._function, self._positions[index]
-        place = self._source.place(number)
         own: str | int | None = position if layout.id_column is None else None
         try:
             row = self._source.parse(raw)
@@ -133,10 +168,9 @@ class Rows:
                 row, function = function(row), None
             if own is None:
                 own = self._own_id(row, position)
-            return Row(index, own, place, *self._bodies.make(function(row) if function else row))
+            return own, function(row) if function else row
         except BadValue as problem:
-            path = COMPLETION if self._data.api == "completion" else CHAT
-            return Row(index, own, place, path, None, str(problem))
+            return own, problem
 
     def _own_id(self, row: dict[str, Any], position: int) -> str | int:
         own = self.layout.id_of(row, position)
@@ -147,7 +181,7 @@ class Rows:
             )
         if self.id_type is int and type(own) is str:
             raise BadValue(f"the id {show(own)} is not the one that the row had in the scan.")
-        return self.id_type(own)
+        return own
 
     def _check_unchanged(self) -> None:
         if (stamp := self._source.stamp()) != self._stamp:

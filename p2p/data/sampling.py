@@ -1,98 +1,13 @@
-"""Sampling values, checked as vLLM would check them but before it is imported.
-
-Limits that depend on the model (vocabulary size, context length) are left to the engine.
-"""
+"""What request values mean, whoever answers them, and how the engine and a server spell them."""
 
 import os
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
 
-from p2p.data import structured
+from p2p.data import fields
 from p2p.data import values as v
-from p2p.data.values import BadValue, Check
-
-_token_id = v.integer(0, v.MAX_TOKEN_ID)
-_count = v.integer(0, v.MAX_TOKEN_ID)
-_bias = v.number(-100, 100)
-
-
-def _strings(name: str, value: Any) -> list[str]:
-    return [v.text(name, value)] if isinstance(value, str) else v.list_of(v.text)(name, value)
-
-
-def _logprobs(name: str, value: Any) -> int | None:
-    """How many alternatives to list beside each token. As in OpenAI's API, true means none."""
-    if isinstance(value, bool):
-        return 0 if value else None
-    return v.integer(-1, v.MAX_TOKEN_ID)(name, value)
-
-
-def _logit_bias(name: str, value: Any) -> dict[int, float]:
-    biases = {}
-    for key, bias in v.without_nulls(v.mapping(name, value)).items():
-        digits = str(key)
-        if not (digits.isdecimal() and len(digits) <= 10):
-            raise BadValue(f'the keys of "{name}" must be token ids, not {v.show(key)}.')
-        biases[_token_id(name, int(digits))] = _bias(f"{name}.{digits}", bias)
-    return biases
-
-
-def _extra_args(name: str, value: Any) -> dict[str, Any]:
-    for _, leaf in v.leaves(f'"{name}"', v.mapping(name, value), structured.MAX_SCHEMA_DEPTH):
-        if type(leaf) in (int, float) and not -(2**63) <= leaf < 2**64:
-            raise BadValue(f'"{name}" holds {v.show(leaf)}, which is not a 64-bit number.')
-    return value
-
-
-def _repetition_detection(name: str, value: Any) -> dict[str, int]:
-    keys = ("min_pattern_size", "max_pattern_size", "min_count")
-    checked = v.fields(name, value, dict.fromkeys(keys, _count))
-    shortest, longest, count = (checked.get(key, 0) for key in keys)
-    if shortest > longest:
-        raise BadValue(f'"{name}" has a "min_pattern_size" above its "max_pattern_size".')
-    if longest and count < 2:
-        raise BadValue(f'"{name}" needs a "min_count" of at least 2.')
-    return checked
-
-
-# The fields of vLLM's SamplingParams, but for "structured_outputs" and those in REFUSED.
-FIELDS: dict[str, Check] = {
-    "n": v.integer(1),
-    "temperature": v.number(0, 2),
-    "top_p": v.number(0, 1, above=True),
-    "top_k": v.integer(-1, v.MAX_TOKEN_ID),
-    "min_p": v.number(0, 1),
-    "seed": v.integer(-v.MAX_INT - 1),
-    "presence_penalty": v.number(-2, 2),
-    "frequency_penalty": v.number(-2, 2),
-    "repetition_penalty": v.number(0, 1e38, above=True),  # The sampler holds it in float32.
-    "repetition_detection": _repetition_detection,
-    "max_tokens": v.integer(1, v.MAX_TOKEN_ID),
-    "min_tokens": _count,
-    "thinking_token_budget": v.integer(-1, v.MAX_TOKEN_ID),
-    "stop": _strings,
-    "stop_token_ids": v.list_of(_token_id),
-    "ignore_eos": v.boolean,
-    "bad_words": _strings,
-    "logit_bias": _logit_bias,
-    "allowed_token_ids": v.list_of(_token_id, empty=False),
-    "trace_decode_token_ids": v.list_of(_token_id, empty=False),
-    "logprobs": _logprobs,
-    "logprob_token_ids": v.list_of(_token_id),
-    "prompt_logprobs": _logprobs,
-    "prompt_logprob_start": _count,
-    "prompt_logprob_token_ids": v.list_of(v.list_of(v.integer(-1, v.MAX_TOKEN_ID)), empty=False),
-    "flat_logprobs": v.boolean,
-    "detokenize": v.boolean,
-    "skip_special_tokens": v.boolean,
-    "spaces_between_special_tokens": v.boolean,
-    "include_stop_str_in_output": v.boolean,
-    "skip_reading_prefix_cache": v.boolean,
-    "watermarking": v.boolean,
-    "stream_interval": v.integer(1),
-    "routed_experts_prompt_start": _count,
-    "extra_args": _extra_args,
-}
+from p2p.data.spec import ServerKind
+from p2p.data.values import BadValue
 
 ALIASES = {
     "max_completion_tokens": "max_tokens",
@@ -102,36 +17,41 @@ ALIASES = {
     "num_return_sequences": "n",
     "stop_sequences": "stop",
     "stop_strings": "stop",
-    "top_logprobs": "logprobs",
 }
-
+# Objects that hold nothing but request values. A later one overrides an earlier one.
+GROUPS = ("sampling_params", "sampling", "extra_body")
 # Keys whose author expects another answer than the one that ignoring them would give.
-REFUSED = {
+SERVER_ONLY = ("tools", "tool_choice", "chat_template", "truncate_prompt_tokens", "use_beam_search")
+UNSUPPORTED = {
     **dict.fromkeys(
         ("output_kind", "skip_clone", "output_text_buffer_length"), "the engine sets it"
     ),
-    **dict.fromkeys(("best_of", "use_beam_search", "num_beams"), 'use "n" for several samples'),
-    **dict.fromkeys(
-        ("tools", "tool_choice", "chat_template", "chat_template_kwargs"),
-        'apply the chat template yourself and send the text as "prompt"',
-    ),
-    "temp": 'write "temperature"',
-    "truncate_prompt_tokens": "shorten the prompt",
+    **dict.fromkeys(("best_of", "num_beams"), 'use "n" for several samples'),
     "do_sample": 'use "temperature": 0 for greedy output',
+    "temp": 'write "temperature"',
 }
+NO_EFFECT = {"best_of": 1, "use_beam_search": False, "num_beams": 1, "do_sample": True}
+KEYS = (*fields.TYPES, *ALIASES, *SERVER_ONLY, *UNSUPPORTED)
+_MISSPELLABLE = (*fields.TYPES, *ALIASES, *GROUPS)
 
-# The value with which a refused key asks for nothing.
-NO_EFFECT = {
-    "best_of": 1,
-    "use_beam_search": False,
-    "num_beams": 1,
-    "do_sample": True,
-    "tools": [],
-    "tool_choice": "none",
-    "chat_template_kwargs": {},
-}
-
-KEYS = (*FIELDS, *ALIASES, *structured.SPELLINGS)
+# What vLLM's server takes besides, and the fields of SamplingParams that it would ignore.
+SERVER_KEYS = frozenset(
+    """add_special_tokens cache_salt documents ec_transfer_params echo include_reasoning
+    kv_transfer_params length_penalty media_io_kwargs mm_payload mm_processor_kwargs
+    parallel_tool_calls priority prompt_embeds reasoning_effort request_id return_mm_kwargs
+    return_prompt_text return_token_ids return_token_offsets return_tokens_as_token_ids
+    return_weight_versions session_id suffix truncation_side user vllm_xargs""".split()  # noqa: SIM905
+)
+ENGINE_ONLY = frozenset(
+    """detokenize extra_args flat_logprobs prompt_logprob_start prompt_logprob_token_ids
+    skip_reading_prefix_cache trace_decode_token_ids""".split()  # noqa: SIM905
+)
+# Arguments of OpenAI's client that change no answer.
+_INERT = frozenset(
+    """extra_headers extra_query metadata prompt_cache_key safety_identifier service_tier store
+    timeout""".split()  # noqa: SIM905
+)
+NEVER_SENT = ("model", "stream", "stream_options")
 
 # The variable with which vLLM caps a value (or a list's length), and its default.
 CAPS = {
@@ -144,79 +64,150 @@ GREEDY_BELOW = 1e-5
 MAX_LOGPROB_TOKEN_IDS = 256
 
 
-def check_sampling(values: Mapping[str, Any], where: str) -> dict[str, Any]:
-    """`values` under the names of vLLM's SamplingParams. None counts as not given.
-
-    The result passes this check unchanged, so merged results can be checked again for clashes.
-    "structured_outputs" and "repetition_detection" are dicts of their vLLM classes' fields.
-    """
-    given = v.without_nulls(values)
-    if given.get("logprobs") is True and "top_logprobs" in given:
-        del given["logprobs"]
-    checked: dict[str, Any] = {}
-    spelled: dict[str, str] = {}
-    with v.located(where):
-        for key, value in given.items():
-            if key in NO_EFFECT and value == NO_EFFECT[key]:
-                continue
-            name, check = _field(key)
-            if (plain := check(key, value)) is None:
-                continue
-            if checked.setdefault(name, plain) != plain:
-                raise BadValue(f'"{spelled[name]}" and "{key}" disagree. Keep one of them.')
-            spelled[name] = key
-        _check_caps(checked)
-        _check_clashes(checked)
-    return checked
+class Value(NamedTuple):
+    meaning: Any
+    key: str  # as the user wrote them
+    written: Any
 
 
-def _field(key: str) -> tuple[str, Check]:
-    if key in structured.SPELLINGS:
-        return "structured_outputs", structured.SPELLINGS[key]
-    if key in REFUSED:
-        raise BadValue(f'"{key}" is not supported: {REFUSED[key]}.')
-    name = ALIASES.get(key, key)
-    if name not in FIELDS:
-        meant = v.near_miss(key, KEYS)
-        hint = f' Did you mean "{meant}"?' if meant else ""
-        raise BadValue(f"{v.show(key)} is not a sampling value.{hint}")
-    return name, FIELDS[name]
+# By vLLM's name for each, so that a row's value replaces a default however either is spelt.
+Values = dict[str, Value]
 
 
-def _check_caps(checked: dict[str, Any]) -> None:
-    for name, (variable, default) in CAPS.items():
-        if name not in checked:
+def flattened(given: Mapping[str, Any]) -> dict[str, Any]:
+    flat = v.without_nulls(given)
+    for group in GROUPS:
+        if group in flat:
+            flat |= flattened(v.mapping(group, flat.pop(group)))
+    return flat
+
+
+def read_values(given: Mapping[str, Any], server: ServerKind | None) -> Values:
+    values: Values = {}
+    for key, written in flattened(given).items():
+        if key in NEVER_SENT or (key in NO_EFFECT and written == NO_EFFECT[key]):
             continue
-        setting = os.environ.get(variable, str(default)).strip()
-        if not setting.isdecimal():
-            raise BadValue(f"{variable} must be a whole number, not {v.show(setting)}.")
-        count = checked[name] if name == "n" else len(set(checked[name]))
-        if count > int(setting):
+        field = ALIASES.get(key, key)
+        name = "structured_outputs" if key in fields.STRUCTURED else field
+        if server == "other" and key in ("response_format", "structured_outputs"):
+            meaning = None if written == {"type": "text"} else written  # It has kinds of its own.
+        elif field in fields.TYPES and not (server == "own" and key in ENGINE_ONLY):
+            meaning = fields.convert(field, key, written)
+        elif server is None and key in SERVER_ONLY and written in ([], "none"):
+            continue
+        else:
+            _check_passes(key, server)
+            meaning = written
+        if (first := values.get(name)) and first.meaning is not None:
+            if meaning not in (None, first.meaning):
+                raise BadValue(f'"{first.key}" and "{key}" disagree. Keep one of them.')
+        else:
+            values[name] = Value(meaning, key, written)
+    return values
+
+
+def misspelt(keys: Iterable[str]) -> tuple[str, str] | None:
+    """The first of these unknown keys that nearly is a known one, and that one."""
+    return next(((key, meant) for key in keys if (meant := v.near_miss(key, _MISSPELLABLE))), None)
+
+
+def _check_passes(key: str, server: ServerKind | None) -> None:
+    """Only another server may know a key that we do not."""
+    if key in SERVER_ONLY or key in SERVER_KEYS or key in _INERT:
+        if server is None:
+            raise BadValue(f'"{key}" is not supported without a server. Use `p2p batch run`.')
+    elif key in UNSUPPORTED and (server != "other" or key == "temp"):
+        raise BadValue(f'"{key}" is not supported: {UNSUPPORTED[key]}.')
+    elif key in ENGINE_ONLY:
+        raise BadValue(f'"{key}" is not supported by vLLM\'s server. Use generate.py.')
+    elif miss := misspelt([key]):
+        raise BadValue(f'{v.show(key)} is not a request value. Did you mean "{miss[1]}"?')
+    elif server != "other":
+        meant = v.near_miss(key, tuple(SERVER_KEYS))
+        hint = f'Did you mean "{meant}"?' if meant else "Remove it."
+        raise BadValue(f"{v.show(key)} is not a request value, and vLLM would ignore it. {hint}")
+
+
+def for_engine(values: Values) -> dict[str, Any]:
+    """Fields of SamplingParams and of the chat template. False turns `logprobs` off."""
+    meant = {name: value.meaning for name, value in values.items() if value.meaning is not None}
+    top = meant.pop("top_logprobs", None)
+    if type(meant.get("logprobs")) is int and top not in (None, meant["logprobs"]):
+        raise BadValue('"logprobs" and "top_logprobs" disagree. Keep one of them.')
+    if meant.get("logprobs", top is not None) is True:
+        meant["logprobs"] = top or 0  # As in OpenAI's API, true lists no alternatives.
+    return meant
+
+
+def for_server(values: Values, is_chat: bool, server: ServerKind | None) -> dict[str, Any]:
+    body = for_engine(values)
+    if server == "own":
+        check_together(body)
+    if is_chat and (length := values.get("max_tokens")) and length.key == "max_completion_tokens":
+        body[length.key] = body.pop("max_tokens")  # Some of OpenAI's models take no other.
+    if (shape := values.get("structured_outputs")) and shape.key != "structured_outputs":
+        if shape.key == "response_format" and (server == "other" or "schema" not in shape.written):
+            body.pop("structured_outputs", None)
+            body[shape.key] = shape.written
+        elif server == "other":  # It may know only the spelling that the user chose for it.
+            body[shape.key] = shape.written
+    count = body.pop("logprobs", len(body.get("logprob_token_ids", ())) or False)
+    if count is not False:
+        body["logprobs"] = True if is_chat else count
+        if is_chat and count:
+            body["top_logprobs"] = count
+    if is_chat and body.get("continue_final_message"):
+        # Servers add the prompt for a new turn by default, and refuse to do both.
+        body.setdefault("add_generation_prompt", False)
+    return body
+
+
+def check_sampling(given: Mapping[str, Any], where: str) -> dict[str, Any]:
+    """For the engine in this process. The result passes this check unchanged."""
+    with v.located(where):
+        return check_for_engine(for_engine(read_values(given, None)))
+
+
+def check_for_engine(meant: dict[str, Any]) -> dict[str, Any]:
+    for name in CAPS.keys() & meant.keys():
+        variable, default = CAPS[name]
+        cap = os.environ.get(variable, str(default)).strip()
+        if not cap.isdecimal():
+            raise BadValue(f"{variable} must be a whole number, not {v.show(cap)}.")
+        if (count := meant[name] if name == "n" else len(set(meant[name]))) > int(cap):
             raise BadValue(
-                f'"{name}" asks for {count}, and vLLM allows {setting}. '
+                f'"{name}" asks for {count}, and vLLM allows {cap}. '
                 f"Ask for fewer, or set {variable}={count}."
             )
+    check_together(meant)
+    return meant
 
 
-def _check_clashes(checked: dict[str, Any]) -> None:
-    if checked.get("n", 1) > 1 and checked.get("temperature", 1) < GREEDY_BELOW:
+def check_together(meant: dict[str, Any]) -> None:
+    """What vLLM refuses, and another server may take. The model's own limits are left to it."""
+    get = meant.get
+    if get("temperature", 1) > 2:
+        raise v.wrong("temperature", "at most 2", get("temperature"))
+    if get("max_tokens") == 0 and not get("echo"):
+        raise v.wrong("max_tokens", "at least 1", 0)
+    if get("n", 1) > 1 and get("temperature", 1) < GREEDY_BELOW:
         raise BadValue(
-            f'"n" is {checked["n"]}, but "temperature" 0 has only one answer. '
+            f'"n" is {get("n")}, but "temperature" 0 has only one answer. '
             'Raise "temperature" or set "n" to 1.'
         )
-    if checked.get("min_tokens", 0) > checked.get("max_tokens", v.MAX_INT):
-        raise BadValue(
-            f'"min_tokens" ({checked["min_tokens"]}) is above '
-            f'"max_tokens" ({checked["max_tokens"]}).'
+    if get("min_tokens", 0) > get("max_tokens", v.MAX_INT):
+        raise v.wrong(
+            "min_tokens", f'at most "max_tokens" ({get("max_tokens")})', get("min_tokens")
         )
-    if checked.get("stop") and not checked.get("detokenize", True):
+    if get("stop") and not get("detokenize", True):
         raise BadValue('"stop" needs text, so "detokenize" cannot be false. Use "stop_token_ids".')
-    scores_prompt = "prompt_logprobs" in checked or "prompt_logprob_token_ids" in checked
-    if "prompt_logprob_start" in checked and not scores_prompt:
+    if get("continue_final_message") and get("add_generation_prompt"):
+        raise BadValue('"continue_final_message" and "add_generation_prompt" cannot both be true.')
+    scores_prompt = "prompt_logprobs" in meant or "prompt_logprob_token_ids" in meant
+    if "prompt_logprob_start" in meant and not scores_prompt:
         raise BadValue('"prompt_logprob_start" needs "prompt_logprobs".')
-    if "logprob_token_ids" in checked:
-        count = len(checked["logprob_token_ids"])
+    if count := len(get("logprob_token_ids", ())):
         if count > MAX_LOGPROB_TOKEN_IDS:
             raise BadValue(f'"logprob_token_ids" has more than {MAX_LOGPROB_TOKEN_IDS} ids.')
-        if checked.get("logprobs", count) != count:
+        if get("logprobs") not in (None, 0, count):
             raise BadValue('"logprobs" and "logprob_token_ids" disagree. Keep one of them.')

@@ -3,22 +3,27 @@
 import logging
 from array import array
 from bisect import bisect_left
+from contextlib import suppress
+from copy import deepcopy
 from hashlib import blake2b
 from pathlib import Path
 
 import msgspec
 
 from p2p import files
+from p2p.data import misread
+from p2p.data.bodies import UsedColumns
 from p2p.data.function import UserFunction
 from p2p.data.layout import Layout, find_layout
 from p2p.data.source import Mark, Source
 from p2p.data.spec import Data
-from p2p.data.values import BadValue
+from p2p.data.values import MAX_INT, BadValue
 from p2p.errors import P2PError
 
 log = logging.getLogger(__name__)
 
-VERSION = 1
+VERSION = 2
+_TRIAL_CALLS = 10
 
 
 class _Header(msgspec.Struct):
@@ -37,6 +42,8 @@ class Scan(_Header, kw_only=True):
     repeats: bytes  # ascending positions of the rows whose id an earlier row has
     firsts: bytes  # for each of those, the number of that earlier record
     sample: bytes | None  # ascending positions
+    misread: str | None  # the first thing that version 1 made another request of
+    recut: str | None  # the first line that it found other rows in
 
     def first_with_same_id(self, position: int) -> int | None:
         repeats = memoryview(self.repeats).cast("q")
@@ -52,20 +59,26 @@ def scan(data: Data, source: Source, function: UserFunction | None, key: str) ->
     content_digest = source.content_digest()
     marks = [Mark()]
     digests, positions, numbers = bytearray(), array("q"), array("q")
-    rows, ids_are_numbers = 0, True
-    columns = None if maker else list(filter(None, [layout.id_column]))
+    rows, ids_are_numbers, is_named = 0, True, data.input_column is not None
+    wrong, spell = None, repr if data.server is None else str
+    columns = None if function else UsedColumns(data, layout)
     for rows, (number, raw) in enumerate(source.read(Mark(), columns, marks), 1):
-        if layout.id_column is None:
-            continue
         try:
             row = source.parse(raw)
+            if data.server and not wrong and (not function or rows <= _TRIAL_CALLS):
+                with suppress(BadValue):
+                    sent = function(deepcopy(row)) if function else row
+                    found = misread.in_row(sent, layout, is_named, source.pads_with_nulls(raw))
+                    wrong = found and f"{found} of {source.place(number)}"
+            if layout.id_column is None:
+                continue
             own = layout.id_of(maker(row) if maker else row, rows - 1)
         except BadValue:
             continue
-        if type(own) is str:
+        if isinstance(own, str) or abs(own) > MAX_INT:
             ids_are_numbers = False
         # 128 bits stand for the id, so that memory does not depend on how long ids are.
-        digests += blake2b(str(own).encode(), digest_size=16).digest()
+        digests += blake2b(spell(own).encode(), digest_size=16).digest()
         positions.append(rows - 1)
         numbers.append(number)
     repeats, firsts = _find_repeats(digests, positions, numbers)
@@ -80,6 +93,8 @@ def scan(data: Data, source: Source, function: UserFunction | None, key: str) ->
         repeats=repeats,
         firsts=firsts,
         sample=_draw(rows, data.num_samples, data.sample_seed),
+        misread=wrong,
+        recut=source.recut,
     )
 
 
@@ -115,7 +130,8 @@ def load(path: Path, key: str) -> Scan | None:
                 f"{path} has format version {header.version}, and this release reads {VERSION}. "
                 "Use the release that wrote it."
             )
-        return msgspec.msgpack.decode(stored, type=Scan) if header.key == key else None
+        is_current = (header.version, header.key) == (VERSION, key)
+        return msgspec.msgpack.decode(stored, type=Scan) if is_current else None
     except (OSError, ValueError, msgspec.DecodeError):
         return None
 

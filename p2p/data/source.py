@@ -1,8 +1,10 @@
 """What the readers of all formats have in common."""
 
 import json
+import tempfile
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,6 +24,7 @@ class Mark(NamedTuple):
     position: int = 0
     line: int = 0
     offset: str = ""
+    file: int = 0  # among several
 
 
 class Source(ABC):
@@ -31,18 +34,22 @@ class Source(ABC):
     files: list[Path]
     # What, besides the bytes of the files, decides which rows are read.
     options: dict[str, Any]
-    # A table gives each object the keys of all objects in its column, with nulls for values.
-    pads_with_nulls = False
+    # Where rows were found that a scan of version 1 counted otherwise, once they have been read.
+    recut: str | None = None
 
     @abstractmethod
     def read(
-        self, start: Mark, columns: Collection[str] | None = None, marks: list[Mark] | None = None
+        self, start: Mark, columns: Container[str] | None = None, marks: list[Mark] | None = None
     ) -> Iterator[Record]:
         """The records from `start` on. They may lack all but `columns`. Adds to `marks`."""
 
     @abstractmethod
     def parse(self, raw: Any) -> dict[str, Any]:
         """A record's row, as a new object, or BadValue."""
+
+    def pads_with_nulls(self, raw: Any) -> bool:
+        """A table gives each object the keys of all objects in its column, with nulls as values."""
+        return False
 
     def place(self, number: int) -> str:
         return f"{self.name} line {number}"
@@ -70,6 +77,17 @@ class Source(ABC):
 def unreadable(path: object, error: Exception) -> P2PError:
     cause = getattr(error, "strerror", None) or str(error).strip().partition("\n")[0]
     return P2PError(f"cannot read {path}: {cause.rstrip('.')}.")
+
+
+@contextmanager
+def in_temporary_folder() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise P2PError(
+            f"cannot keep a copy of the prompts in {tempfile.tempdir}: {error.strerror}. "
+            "Set TMPDIR to a folder with room for them."
+        ) from None
 
 
 def digest(value: Any) -> str:

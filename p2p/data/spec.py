@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-Kind = Literal["jsonl", "csv", "parquet", "hf", "hf-disk"]
+Kind = Literal["jsonl", "text", "csv", "parquet", "hf", "hf-disk"]
+ServerKind = Literal["own", "other"]
 Api = Literal["chat-completion", "completion"]
 
 
@@ -13,7 +14,7 @@ Api = Literal["chat-completion", "completion"]
 class Data:
     """All that decides which requests are sent, so none of it may change on a resume."""
 
-    path: str  # a file, a folder, or a dataset's name on the Hub
+    path: str  # a file, a folder, a glob, or a dataset's name on the Hub
     model: str
     kind: Kind | None = None  # None: told from the path
     loader_arguments: Mapping[str, Any] = field(default_factory=dict)
@@ -26,3 +27,5 @@ class Data:
     request_values: Mapping[str, Any] = field(default_factory=dict)  # with any `extra_body`
     num_samples: int | None = None
     sample_seed: int = 0
+    # Who answers: `p2p serve`, a server whose keys we cannot know, or None for `generate`.
+    server: ServerKind | None = "other"

@@ -1,19 +1,20 @@
-"""Checks of single JSON values, and the words that their errors use."""
+"""Limits on users' values, and the words that errors about them use."""
 
 import json
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from difflib import SequenceMatcher, get_close_matches
 from functools import lru_cache
 from typing import Any
 
 from p2p.errors import P2PError
 
-# Takes a value's name and the value; returns the value in its plain form or raises BadValue.
-Check = Callable[[str, Any], Any]
-
 MAX_INT = 2**63 - 1
-MAX_TOKEN_ID = 2**31 - 1
+MAX_ROW_CHARS = 1 << 24
+MAX_DEPTH = 100
+TOO_LONG = f"the row is longer than {MAX_ROW_CHARS:,} characters."
+TOO_DEEP = f"the row nests more than {MAX_DEPTH} levels deep."
 
 
 class BadValue(Exception):
@@ -30,7 +31,7 @@ def located(where: str) -> Iterator[None]:
 
 def show(value: Any) -> str:
     """A short form of a user's value that is safe to print."""
-    spelled = json.dumps(value, ensure_ascii=False, default=repr)
+    spelled = json.dumps(value, ensure_ascii=False, default=repr, skipkeys=True)
     spelled = spelled if len(spelled) <= 60 else spelled[:57] + "..."
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in spelled)
 
@@ -44,76 +45,10 @@ def wrong(name: str, wanted: str, value: Any) -> BadValue:
     return BadValue(f'"{name}" must be {wanted}, not {show(value)}.')
 
 
-def boolean(name: str, value: Any) -> bool:
-    if not isinstance(value, bool):
-        raise wrong(name, "true or false", value)
-    return value
-
-
-def string(name: str, value: Any) -> str:
-    if not isinstance(value, str):
-        raise wrong(name, "a string", value)
-    return value
-
-
-def text(name: str, value: Any) -> str:
-    if not string(name, value):
-        raise BadValue(f'"{name}" is empty.')
-    return value
-
-
 def mapping(name: str, value: Any) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise wrong(name, "an object", value)
     return value
-
-
-def integer(low: int, high: int = MAX_INT) -> Check:
-    def check(name: str, value: Any) -> int:
-        # A data frame writes 16 as 16.0 once its column has a gap.
-        whole = int(value) if type(value) is float and value.is_integer() else value
-        if type(whole) is not int:
-            raise wrong(name, "a whole number", value)
-        if whole < low:
-            raise wrong(name, f"at least {low}", value)
-        if whole > high:
-            raise wrong(name, f"at most {high}", value)
-        return whole
-
-    return check
-
-
-def number(low: float, high: float, *, above: bool = False) -> Check:
-    """With `above`, `low` itself is out of range."""
-    wanted = f"above {low:g} and at most {high:g}" if above else f"from {low:g} to {high:g}"
-
-    def check(name: str, value: Any) -> float:
-        if type(value) not in (int, float) or not low <= value <= high or (above and value == low):
-            raise wrong(name, f"a number {wanted}", value)
-        return float(value)
-
-    return check
-
-
-def list_of(item: Check, *, empty: bool = True) -> Check:
-    def check(name: str, value: Any) -> list[Any]:
-        if not isinstance(value, list | tuple) or not (value or empty):
-            raise wrong(name, "a list" if empty else "a list of one item or more", value)
-        return [item(f"{name}[{index}]", each) for index, each in enumerate(value)]
-
-    return check
-
-
-def fields(name: str, value: Any, checks: Mapping[str, Check]) -> dict[str, Any]:
-    """Check an object that may hold only the keys of `checks`."""
-    checked = {}
-    for key, each in without_nulls(mapping(name, value)).items():
-        if key not in checks:
-            meant = near_miss(key, tuple(checks))
-            hint = f'Did you mean "{meant}"?' if meant else f"It takes {show_all(checks)}."
-            raise BadValue(f'"{name}" has an unknown key {show(key)}. {hint}')
-        checked[key] = checks[key](f"{name}.{key}", each)
-    return checked
 
 
 def without_nulls(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -121,20 +56,19 @@ def without_nulls(values: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in values.items() if value is not None}
 
 
-def leaves(name: str, value: Any, max_depth: int) -> Iterator[tuple[Any, Any]]:
+def leaves(value: Any, max_depth: int = MAX_DEPTH) -> Iterator[tuple[Any, Any]]:
     """Every (key, value) at any depth; the key of a list's item is None."""
-    level = [value]
+    level = [value] if isinstance(value, dict | list) else []
     for _ in range(max_depth):
-        below = []
-        for node in level:
-            pairs = node.items() if isinstance(node, dict) else ((None, each) for each in node)
-            for key, child in pairs:
-                yield key, child
-                if isinstance(child, dict | list):
-                    below.append(child)
-        if not (level := below):
+        pairs = [
+            pair
+            for node in level
+            for pair in (node.items() if isinstance(node, dict) else ((None, x) for x in node))
+        ]
+        yield from pairs
+        if not (level := [child for _, child in pairs if isinstance(child, dict | list)]):
             return
-    raise BadValue(f"{name} nests more than {max_depth} levels deep.")
+    raise BadValue(f"a value nests more than {max_depth} levels deep.")
 
 
 def finite(value: Any, minus_infinity: float | None = None) -> Any:
@@ -148,43 +82,33 @@ def finite(value: Any, minus_infinity: float | None = None) -> Any:
     return value
 
 
+def suggest(name: str, known: Iterable[str]) -> str:
+    """For a name that is certainly wrong."""
+    folded = {each.casefold(): each for each in known}
+    if close := get_close_matches(name.casefold(), folded, 1):
+        return f"Did you mean {show(folded[close[0]])}?"
+    return f"It has {show_all(folded.values()) or 'none'}."
+
+
 @lru_cache(maxsize=4096)
 def near_miss(key: str, known: tuple[str, ...]) -> str | None:
-    """The known key that `key` misspells, if any.
+    """The known key that `key` misspells, for a key that may as well be the user's own.
 
-    A short key is one letter away from ordinary column names ("step", "speed", "idx"), so the
-    shorter the key, the closer a miss has to be.
+    A short key is one letter away from ordinary column names ("step", "speed", "top_a").
     """
-    typed = _letters(key)
-    misses = []
+    typed, misses = _letters(str(key)), []
     for name in known:
         meant = _letters(name)
-        if len(meant) <= 2 or abs(len(typed) - len(meant)) > 2:
+        allowed = 1 if len(meant) < 11 else 2
+        if len(meant) <= 2 or abs(len(typed) - len(meant)) > allowed:
             continue
-        if len(set(typed) ^ set(meant)) > 4:  # A quick way to tell that two edits cannot do.
-            continue
-        distance = _edits(typed, meant)
-        if len(meant) <= 4:
-            swapped = distance == 1 and sorted(typed) == sorted(meant)
-            close = typed in (meant, meant + "s") or swapped
-        else:
-            close = distance <= (1 if len(meant) < 11 else 2)
-        if close:
-            misses.append((distance, name))
+        shared = sum(m.size for m in SequenceMatcher(None, typed, meant).get_matching_blocks())
+        unmatched = len(typed) + len(meant) - 2 * shared
+        is_swap = typed[0] == meant[0] and sorted(typed) == sorted(meant)
+        if unmatched <= allowed + 1 and (len(meant) > 4 or is_swap or typed == meant + "s"):
+            misses.append((unmatched, name))
     return min(misses)[1] if misses else None
 
 
 def _letters(key: str) -> str:
     return "".join(filter(str.isalnum, key.lower()))
-
-
-def _edits(a: str, b: str) -> int:
-    """How many letters to add, drop, change or swap with a neighbour to turn `a` into `b`."""
-    table = [[i + j for j in range(len(b) + 1)] for i in range(len(a) + 1)]
-    for i, x in enumerate(a, 1):
-        for j, y in enumerate(b, 1):
-            best = min(table[i - 1][j] + 1, table[i][j - 1] + 1, table[i - 1][j - 1] + (x != y))
-            if i > 1 and j > 1 and x == b[j - 2] and y == a[i - 2]:
-                best = min(best, table[i - 2][j - 2] + 1)
-            table[i][j] = best
-    return table[-1][-1]

@@ -16,6 +16,7 @@ from vllm.sampling_params import (
 )
 from vllm.v1.engine.llm_engine import LLMEngine
 
+from p2p.data.fields import TEMPLATE
 from p2p.data.prompts import Request
 from p2p.data.results.writer import Completion
 from p2p.engine import core, failures
@@ -106,11 +107,15 @@ class Generator:
         """Hand a request to the engine. Returns the reason if it is refused."""
         renderer = self.engine.renderer
         try:
-            params = self._params({**sampling, **request.sampling})
+            values = {**sampling, **request.sampling}
+            template = {key: values.pop(key) for key in TEMPLATE if key in values}
+            params = self._params(values)
             if request.messages is None:
                 [prompt] = renderer.render_cmpl([{"prompt": request.prompt}])
             else:
-                chat = ChatParams(chat_template_kwargs={"add_generation_prompt": True})
+                named = template.pop("chat_template_kwargs", {})
+                new_turn = {"add_generation_prompt": not template.get("continue_final_message")}
+                chat = ChatParams(chat_template_kwargs=new_turn | named | template)
                 _, [prompt] = renderer.render_chat([request.messages], chat)
             self.engine.add_request(str(position), prompt, params)
         except ChatTemplateResolutionError:
@@ -122,6 +127,8 @@ class Generator:
     def _params(self, given: Mapping[str, Any]) -> SamplingParams:
         # With no length from anywhere, an answer runs until it ends or the context is full.
         values = {"max_tokens": None, **self._model_defaults, **given}
+        if values.get("logprobs") is False:
+            del values["logprobs"]
         if not values.get("ignore_eos"):
             # vLLM adds these too, but after it has built the set that its scheduler looks in.
             values["stop_token_ids"] = [*values.get("stop_token_ids", ()), *self._end_ids]

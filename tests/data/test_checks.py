@@ -47,14 +47,13 @@ def test_problems_are_all_counted_but_not_all_listed(write):
 
 def test_what_is_seldom_meant_gets_a_note(write, tmp_path):
     answered = {"messages": [*HI, {"role": "assistant", "content": "a"}]}
-    lines = [answered, answered, {"prompt": "a", "max_token": 5}, {"messages": HI, "seed": 1}]
+    lines = [answered, answered, {"prompt": "a", "topic": 5}, {"messages": HI, "seed": 1}]
     lines.append({"messages": [{"role": "human", "content": "a"}]})
     found = check(Data(str(write(lines)), "m"), 64, str(tmp_path))
     assert not found.problems
     for note in (
         "id is its position",
         'sent as request values: "seed"',
-        'Did you mean "max_tokens"',
         "line 1 and 1 more: the last message is the assistant's",
         "line 3: no max_tokens",
         "line 5: a role is none of",

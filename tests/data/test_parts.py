@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from p2p.data import json_files, scan
+from p2p.data.prompts import read_requests
 from p2p.data.rows import Rows
 from p2p.data.spec import Data
 from p2p.errors import P2PError
@@ -19,7 +20,9 @@ def numbered(count):
     return [{"id": f"r{n}", "prompt": f"é{n}\n東"} for n in range(count)]
 
 
-@pytest.mark.parametrize("name", ["a.jsonl", "utf16.jsonl", "a.jsonl.gz", "a.csv", "a.parquet"])
+@pytest.mark.parametrize(
+    "name", ["a.jsonl", "utf16.jsonl", "a.jsonl.gz", "a.csv", "a.parquet", "*"]
+)
 def test_a_part_has_the_same_rows_as_a_reading_from_the_start(name, write, tmp_path):
     stored = numbered(5000)
     text = "".join(json.dumps(row, ensure_ascii=False) + "\r\n\r\n" for row in stored)
@@ -27,6 +30,15 @@ def test_a_part_has_the_same_rows_as_a_reading_from_the_start(name, write, tmp_p
         text = "id;prompt\r\n" + "".join(f'{row["id"]};"{row["prompt"]}"\r\n' for row in stored)
     content = text.encode("utf-16" if name == "utf16.jsonl" else "utf-8-sig")
     path = write(gzip.compress(content) if name.endswith(".gz") else content, name)
+    if name == "*":
+        path.unlink()
+        write(stored[:1500], "0.jsonl")
+        write("\n", "1.jsonl")
+        pq.write_table(
+            pa.Table.from_pylist(stored[1500:3000]), tmp_path / "2.pq", row_group_size=700
+        )
+        write(stored[3000:], "3.jsonl")
+        path = tmp_path / "*.*"
     if name == "a.parquet":
         pq.write_table(pa.Table.from_pylist(stored), path, row_group_size=700)
     data = Data(str(path), "m")
@@ -59,9 +71,9 @@ def test_parts_share_an_input_that_is_sorted_by_length(write):
 
 def test_a_part_reads_little_of_the_others_rows(write, monkeypatch):
     rows = Rows(Data(str(write('"a"\n' * 100_000)), "m"))
-    read, seen = json_files.JsonLines.read, []
+    read, seen = json_files.Json.read, []
     monkeypatch.setattr(
-        json_files.JsonLines, "read", lambda *args: (seen.append(1) or each for each in read(*args))
+        json_files.Json, "read", lambda *args: (seen.append(1) or each for each in read(*args))
     )
     assert len(list(rows.requests(500, 1000))) == 100
     assert len(seen) < 20_000
@@ -72,6 +84,7 @@ def test_rows_are_not_held_in_memory(write):
     tracemalloc.start()
     try:
         assert sum(1 for _ in Rows(Data(str(path), "m")).requests()) == 2000
+        assert sum(1 for _ in read_requests(path)) == 2000
         assert tracemalloc.get_traced_memory()[1] < path.stat().st_size / 5
     finally:
         tracemalloc.stop()
@@ -106,8 +119,8 @@ def test_a_saved_scan_is_used_until_the_input_changes(write, tmp_path, monkeypat
     path.write_text(path.read_text().replace("r2", "r1"))
     os.utime(path, ns=(stat.st_atime_ns, stat.st_mtime_ns))
     assert [row.id for row in Rows(data, cache).requests()] == ["r0", "r1", None]
-    cache.write_bytes(msgspec.msgpack.encode({"version": 2}))
-    with pytest.raises(P2PError, match="format version 2"):
+    cache.write_bytes(msgspec.msgpack.encode({"version": 3}))
+    with pytest.raises(P2PError, match="format version 3"):
         Rows(data, cache)
 
 

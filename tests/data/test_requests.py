@@ -1,5 +1,6 @@
 import pytest
 
+from p2p.data.checks import check
 from p2p.data.rows import Rows
 from p2p.data.spec import Data
 from p2p.errors import P2PError
@@ -41,8 +42,74 @@ def test_columns_are_request_values_only_while_the_input_column_is_not_named(wri
     path = write([row | {"sampling_params": {"top_k": 2}}])
     always = {"model": "m", "prompt": "a", "top_k": 2}
     values = {"seed": 3, "max_tokens": 4, "structured_outputs": {"choice": ["x"]}}
-    assert read(path)[0].body == always | values
+    assert read(path, server="own")[0].body == always | values
     assert read(path, input_column="prompt")[0].body == always
+
+
+@pytest.mark.parametrize("group", ["sampling", "sampling_params", "extra_body"])
+def test_a_group_of_values_means_the_same_to_both_commands(group, write, read, requests):
+    path = write([{"prompt": "Hi", group: {"max_new_tokens": 3}}])
+    assert read(path)[0].body == {"model": "m", "prompt": "Hi", "max_tokens": 3}
+    assert requests(path)[0].sampling == {"max_tokens": 3}
+
+
+def test_a_spelling_that_vllm_ignores_is_translated_wherever_it_stands(write, read):
+    choice = {"guided_choice": ["red", "blue"]}
+    meant = {"model": "m", "messages": HI, "structured_outputs": {"choice": ["red", "blue"]}}
+    for row, defaults in [
+        ({"messages": HI}, {"extra_body": choice}),
+        ({"messages": HI, **choice}, {"response_format": {"type": "json_object"}}),
+        (line(messages=HI, **choice), {}),
+    ]:
+        assert read(write([row]), request_values=defaults, server="own")[0].body == meant
+        assert read(write([row]), request_values=defaults)[0].body == meant | choice
+
+
+@pytest.mark.parametrize("server", ["own", "other"])
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        ({"temprature": 0}, '"temprature" is not a request value. Did you mean "temperature"?'),
+        ({"extra_body": {"topk": 1}}, 'Did you mean "top_k"?'),
+        ({"top_p": 5}, '"top_p" must be less than or equal to 1, not 5.'),
+        ({"max_tokens": -3}, '"max_tokens" must be greater than or equal to 0, not -3.'),
+    ],
+)
+def test_a_bad_default_is_refused_at_once(server, values, message, write):
+    with pytest.raises(P2PError) as caught:
+        check(Data(str(write(['"a"'])), "m", request_values=values, server=server), None, None)
+    assert message in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        {"regex": "a+", "ebnf": "root ::= 'a'", "stop_regex": "b", "no_stop_trim": True},
+        {"top_a": 0.1, "min_keep": 1, "repeat_penalty": 1.1, "n_probs": 2, "best_of": 2},
+        {"temperature": 5, "stop": list("abcde")},
+        {"n": 2, "temperature": 0},
+        {"response_format": {"type": "grammar", "grammar": "a"}},
+        {"enable_thinking": False},
+        {"detokenize": False},
+    ],
+)
+def test_only_another_server_gets_what_vllm_would_ignore_or_refuse(values, write, read):
+    path = write(['"a"'])
+    [row] = read(path, request_values={"extra_body": values})
+    assert row.body == {"model": "m", "prompt": "a", **values}
+    with pytest.raises(P2PError, match="the request values: "):
+        read(path, request_values={"extra_body": values}, server="own")
+
+
+def test_logprobs_are_asked_for_as_each_api_spells_it(write, read):
+    spellings = [{"logprobs": 2}, {"logprobs": True, "top_logprobs": 2}, {"logprobs": "2"}]
+    rows = read(
+        write([each | own for own in spellings for each in ({"prompt": "a"}, {"prompt": HI})])
+    )
+    found = [repr((row.body["logprobs"], row.body.get("top_logprobs"))) for row in rows]
+    assert found == ["(2, None)", "(True, 2)"] * 3
+    [row] = read(write([{"prompt": "a", "logprobs": False}]), request_values={"logprobs": 2})
+    assert "logprobs" not in row.body
 
 
 def test_every_openai_message_shape_passes_unchanged(write, read):
@@ -110,7 +177,7 @@ def test_wrong_settings_are_refused_at_once(settings, message, write):
 @pytest.mark.parametrize(
     ("stored", "ids"),
     [
-        ([5, 3.0, None, True, 1.5, ""], [5, 3, None, None, None, None]),
+        ([5, 3.0, None, True, 1.5, ""], [5, 3, 2, None, None, None]),
         ([1, "1", "b", 2], ["1", None, "b", "2"]),
         ([2**70, 1], [str(2**70), "1"]),
     ],

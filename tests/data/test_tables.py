@@ -45,6 +45,22 @@ def test_the_nulls_that_a_table_adds_to_messages_are_not_sent(tmp_path, read):
     assert row.body["messages"] == chat
 
 
+@pytest.mark.parametrize("kind", [pa.string(), pa.json_()], ids=str)
+def test_a_null_in_a_column_of_json_text_is_kept(kind, tmp_path, read):
+    tools = [{"type": "function", "function": {"name": "f", "parameters": {"default": None}}}]
+    table = pa.table({"prompt": ["a"], "tools": pa.array([json.dumps(tools)], kind)})
+    assert read(parquet(tmp_path / "a.parquet", table))[0].body["tools"] == tools
+
+
+def test_generate_reads_tables_and_keeps_their_other_columns(tmp_path, requests):
+    rows = [{"text": "a", "day": date(2020, 1, 2), "raw": b"\xff", "seed": float("nan")}]
+    datasets.Dataset.from_list(rows).save_to_disk(tmp_path / "saved")
+    for path in (tmp_path / "saved", parquet(tmp_path / "a.parquet", rows)):
+        [request] = requests(path, input_column="text")
+        assert (request.prompt, request.sampling) == ("a", {})
+        assert request.extra == {"day": "2020-01-02", "raw": "/w==", "seed": None}
+
+
 def test_bad_bytes_in_a_table_spoil_one_row(tmp_path, read):
     texts = pa.array([b"a", b"\xff", None, b"d"]).view(pa.string())
     rows = read(parquet(tmp_path / "a.parquet", pa.table({"prompt": texts})))

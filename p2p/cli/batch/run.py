@@ -9,18 +9,18 @@ import re
 import signal
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, get_args
-
-import msgspec
 
 from p2p.batch.job import Job, Limits, Server, Tracking
 from p2p.batch.progress import Progress
 from p2p.batch.worker import allocation
 from p2p.batch.worker.layout import Layout
 from p2p.batch.worker.stop import Stop
+from p2p.cli import inputs
 from p2p.data.escaping import printable
-from p2p.data.spec import Api, Data, Kind
+from p2p.data.spec import Api, Data
 from p2p.errors import P2PError
 
 log = logging.getLogger(__name__)
@@ -40,16 +40,12 @@ _REQUEST_FLAGS = ("max_tokens", "temperature", "top_p")
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     count, natural, seconds = _number(int, 1), _number(int, 0), _number(float, 0.001)
-    add = parser.add_argument_group("input").add_argument
-    add("--input", "-i", required=True, help="a file, a folder, or a dataset's name on the Hub")
+    group = parser.add_argument_group("input")
+    add = group.add_argument
+    add("--input", "-i", required=True, help=inputs.SOURCES)
     add("--model", required=True, help="what to run, or what the server calls its model")
-    add("--input-format", choices=get_args(Kind), help="(default: told from the input)")
-    add("--dataset-kwargs", type=_mapping, metavar="JSON", help="for the loader: name, split, ...")
-    add("--id-column", metavar="NAME")
-    add("--input-column", metavar="NAME")
+    inputs.add_reading_flags(group)
     add("--api-type", choices=get_args(Api), help="(default: told from each row)")
-    add("--udf", metavar="FILE:NAME", help="a function that takes a row and returns the row")
-    add("--udf-kwargs", type=_mapping, metavar="JSON", help="its other arguments")
     add("--num-samples", type=count, metavar="N", help="run only a random sample of the rows")
     add("--seed", type=natural, default=0, metavar="N", help="of the sample, and of --replicate")
 
@@ -57,7 +53,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--max-tokens", type=count, metavar="N")
     add("--temperature", type=_number(float, 0), metavar="X")
     add("--top-p", type=_number(float, 0), metavar="X")
-    add("--request-values", type=_mapping, metavar="JSON", help="any others; extra_body too")
+    add(
+        "--request-values",
+        type=inputs.json_object,
+        metavar="JSON",
+        help="any others; extra_body too",
+    )
     add("--max-connections", type=_number(int, 1, 30_000), metavar="N", help="most open requests")
     add("--max-retries", type=natural, default=Limits.retries, metavar="N", help="(default: 3)")
     add(
@@ -159,23 +160,14 @@ def _job(args: argparse.Namespace) -> Job:
 
 
 def _data(args: argparse.Namespace) -> Data:
-    file, _, name = (args.udf or "").rpartition(":")
-    if (args.udf or args.udf_kwargs) and not (file and name):
-        raise P2PError("--udf takes a file and a function in it, as in udf.py:add_prompt.")
     if not (args.input and args.model):
         raise P2PError("--input and --model cannot be empty.")
     flagged = {key: value for key in _REQUEST_FLAGS if (value := getattr(args, key)) is not None}
-    return Data(
-        path=args.input,
+    return replace(
+        inputs.data_from(args, args.input),
         model=args.model,
-        kind=args.input_format,
-        loader_arguments=args.dataset_kwargs or {},
-        id_column=args.id_column,
-        input_column=args.input_column,
+        server="other" if args.base_url or args.server_command else "own",
         api=args.api_type,
-        udf_file=Path(file).expanduser() if file else None,
-        udf_name=name or None,
-        udf_arguments=args.udf_kwargs or {},
         request_values=(args.request_values or {}) | flagged,
         num_samples=args.num_samples,
         sample_seed=args.seed,
@@ -223,9 +215,3 @@ def _number(kind: type, low: float, high: float = 2**53) -> Callable[[str], Any]
         raise argparse.ArgumentTypeError(f"{text!r} is not {what} {limits}")
 
     return parse
-
-
-def _mapping(text: str) -> dict[str, Any]:
-    with suppress(msgspec.DecodeError, ValueError, RecursionError):
-        return msgspec.json.decode(text, type=dict)
-    raise argparse.ArgumentTypeError("it takes a JSON object in quotes, such as '{\"a\": 1}'")

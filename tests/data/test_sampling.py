@@ -1,8 +1,9 @@
 import json
+from pathlib import Path
 
 import pytest
 
-from p2p.data.sampling import check_sampling
+from p2p.data.sampling import KEYS, check_sampling
 from p2p.errors import P2PError
 
 SCHEMA = {"type": "object", "properties": {"name": {"type": "string", "pattern": r"\p{L}+"}}}
@@ -21,7 +22,14 @@ def nested_schema(arrays):
         ({"stop": "\n"}, {"stop": ["\n"]}),
         ({"logprobs": True}, {"logprobs": 0}),
         ({"logprobs": True, "top_logprobs": 3}, {"logprobs": 3}),
-        ({"logprobs": False, "response_format": {"type": "text"}, "best_of": 1}, {}),
+        (
+            {"logprobs": False, "response_format": {"type": "text"}, "best_of": 1},
+            {"logprobs": False},
+        ),
+        (
+            {"temperature": "0.7", "n": "2", "logprobs": "1"},
+            {"temperature": 0.7, "n": 2, "logprobs": 1},
+        ),
         ({"logit_bias": {"17": -100}}, {"logit_bias": {17: -100.0}}),
         ({"guided_regex": "a+"}, {"structured_outputs": {"regex": "a+"}}),
         (
@@ -57,21 +65,22 @@ def test_a_schema_may_nest_as_deep_as_vllm_allows():
 @pytest.mark.parametrize(
     ("given", "cause"),
     [
-        ({"temperature": "0.7"}, '"temperature" must be a number from 0 to 2, not "0.7".'),
-        ({"top_p": 0}, "above 0"),
-        ({"max_tokens": True}, "whole number"),
-        ({"max_tokens": 1.5}, "whole number"),
-        ({"seed": 2**63}, "at most"),
-        ({"stop": ["a", ""]}, '"stop[1]" is empty'),
+        ({"temperature": "0,7"}, '"temperature" must be a number, not "0,7".'),
+        ({"max_tokens": "1.000"}, "thousands"),
+        ({"top_p": 0}, "greater than 0"),
+        ({"max_tokens": True}, "a number"),
+        ({"max_tokens": 1.5}, "an integer"),
+        ({"seed": 2**63}, "less than"),
+        ({"stop": ["a", ""]}, '"stop[1]" must have at least 1 character'),
         ({"stop": list("abcde")}, "VLLM_MAX_STOP_STRINGS=5"),
-        ({"logit_bias": {"cat": 1}}, "token ids"),
+        ({"logit_bias": {"cat": 1}}, 'an integer, not "cat"'),
         ({"logprob_token_ids": [1], "logprobs": 2}, "disagree"),
         ({"prompt_logprob_start": 1}, 'needs "prompt_logprobs"'),
         ({"max_tokens": 5, "max_new_tokens": 6}, "disagree"),
         ({"json_schema": SCHEMA, "guided_regex": "a"}, "disagree"),
         ({"structured_outputs": {"regex": "a", "choice": ["a"]}}, "exactly one"),
         ({"structured_outputs": {"regexp": "a"}}, 'Did you mean "regex"?'),
-        ({"response_format": {"type": "json_schema"}}, 'no "json_schema"'),
+        ({"response_format": {"type": "json_schema"}}, 'a "json_schema" key'),
         ({"json_schema": "{"}, "a JSON schema"),
         ({"json_schema": {"type": "strng"}}, '"strng" cannot stand at "$.type"'),
         ({"json_schema": {"items": {"$ref": "other.json"}}}, "nothing is fetched"),
@@ -83,6 +92,11 @@ def test_a_bad_value_is_named_with_its_place(given, cause):
     with pytest.raises(P2PError, match=r"^here: ") as caught:
         check_sampling(given, "here")
     assert cause in str(caught.value)
+
+
+def test_the_manual_names_every_key():
+    manual = (Path(__file__).parents[2] / "docs/inputs.md").read_text()
+    assert [key for key in KEYS if f"`{key}`" not in manual] == []
 
 
 def test_vllms_variable_lifts_a_cap(monkeypatch):

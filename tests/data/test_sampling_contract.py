@@ -3,11 +3,12 @@
 import dataclasses
 import importlib
 import itertools
+import json
 import math
 
 import pytest
 
-from p2p.data import sampling, structured
+from p2p.data import fields, sampling
 from p2p.errors import P2PError
 
 NUMBERS = ["temperature", "top_p", "min_p", "presence_penalty", "frequency_penalty"]
@@ -60,16 +61,16 @@ def edge_cases():
 
 def test_every_field_of_vllm_is_taken_or_refused_by_name(vllm):
     theirs = {name for name in vllm.SamplingParams.__struct_fields__ if not name.startswith("_")}
-    assert theirs - sampling.REFUSED.keys() == {*sampling.FIELDS, "structured_outputs"}
+    assert theirs - sampling.UNSUPPORTED.keys() == fields.SAMPLING.keys()
     constraints = {f.name for f in dataclasses.fields(vllm.StructuredOutputsParams) if f.init}
-    assert constraints == {*structured.CONSTRAINTS, *structured.OPTIONS}
+    assert constraints == {f.name for f in dataclasses.fields(fields.StructuredOutputs)}
 
 
 def test_the_limits_are_vllms(vllm):
     assert all(getattr(vllm.envs, variable) == cap for variable, cap in sampling.CAPS.values())
     assert sampling.GREEDY_BELOW == vllm._SAMPLING_EPS
     assert sampling.MAX_LOGPROB_TOKEN_IDS == vllm.MAX_LOGPROB_TOKEN_IDS
-    assert structured.MAX_SCHEMA_DEPTH == vllm.MAX_STRUCTURED_OUTPUT_JSON_NESTING
+    assert fields.MAX_SCHEMA_DEPTH == vllm.MAX_STRUCTURED_OUTPUT_JSON_NESTING
 
 
 def test_the_table_and_vllm_agree_at_the_edges_of_every_range(vllm):
@@ -82,7 +83,47 @@ def test_the_table_and_vllm_agree_at_the_edges_of_every_range(vllm):
 
 def test_the_switches_are_the_fields_that_vllm_types_as_bool(vllm):
     types = vllm.SamplingParams.__annotations__
-    theirs = {name for name in sampling.FIELDS if types[name] in (bool, bool | None)}
-    assert theirs == {
-        name for name, check in sampling.FIELDS.items() if check is sampling.v.boolean
-    }
+    theirs = {name for name in fields.SAMPLING if types[name] in (bool, bool | None)}
+    assert theirs == {name for name, kind in fields.SAMPLING.items() if kind is bool}
+
+
+@pytest.fixture(scope="module")
+def apis():
+    from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
+    from vllm.entrypoints.openai.completion.protocol import CompletionRequest
+
+    return {"/chat/completions": ChatCompletionRequest, "/completions": CompletionRequest}
+
+
+def test_we_know_which_keys_vllms_server_takes(apis):
+    theirs = {name for api in apis.values() for name in api.model_fields} - {"prompt", "messages"}
+    ours = {*fields.SAMPLING, *fields.TEMPLATE, *sampling.SERVER_ONLY, *sampling.SERVER_KEYS}
+    ours |= {*sampling.NEVER_SENT, "max_completion_tokens", "top_logprobs", "response_format"}
+    assert theirs == ours - sampling.ENGINE_ONLY
+
+
+@pytest.mark.parametrize(
+    "prompt", ["Hi", [{"role": "user", "content": "Hi"}]], ids=["text", "chat"]
+)
+def test_vllms_server_samples_as_generate_does(prompt, vllm, apis, write, read, requests):
+    schema = {"type": "object"}
+    spellings = [
+        {"guided_choice": ["red", "blue"], "sampling": {"top_k": 3}},
+        {"json_schema": schema, "stop_sequences": "x", "min_new_tokens": 2},
+        {"response_format": {"type": "json_object", "schema": schema}},
+        {
+            "response_format": {
+                "type": "json_schema",
+                "json_schema": {"name": "a", "schema": schema},
+            }
+        },
+        {"logprobs": 0, "logit_bias": {"5": -1000}, "num_return_sequences": 2},
+        {"logprobs": True, "top_logprobs": 3, "prompt_logprobs": True},
+        {"logprob_token_ids": [4, 5]},
+    ]
+    path = write([{"prompt": prompt, **own} for own in spellings])
+    for row, request in zip(read(path, server="own"), requests(path), strict=True):
+        served = apis[row.path].model_validate_json(json.dumps(row.body)).to_sampling_params(16, {})
+        local = build(vllm, request.sampling)
+        for name in request.sampling:
+            assert getattr(served, name) == getattr(local, name), row.body
