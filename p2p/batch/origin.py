@@ -36,9 +36,8 @@ def keep(job: Job, rows: Rows, layout: Layout) -> Origin:
 
 
 def misreading(rows: Rows, earlier: Origin | None) -> str:
-    misread = getattr(rows, "misread", None)
-    if earlier and earlier.settings is None and misread:
-        return f"An earlier release misread {misread}, so start again in another folder."
+    if earlier and earlier.settings is None and rows.misread:
+        return f"An earlier release misread {rows.misread}, so start again in another folder."
     return ""
 
 

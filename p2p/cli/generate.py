@@ -45,7 +45,7 @@ def run(args: argparse.Namespace) -> None:
         _follow(args, settings)
         return
     requests, sampling = inputs.requests_from(args, settings)
-    sources = [*getattr(requests, "files", ()), *filter(None, [args.prompt_file])]
+    sources = [*requests.files, *filter(None, [args.prompt_file])]
     if args.dry_run:
         print_requests(requests, inputs=sources)
         return
@@ -76,7 +76,7 @@ def _run(
 
 
 def _follow(args: argparse.Namespace, settings: Settings) -> None:
-    given = [n for n in ("prompts", "prompt_file", "output_file") if getattr(args, n) is not None]
+    given = inputs.given(args) + ["output_file"] * (args.output_file is not None)
     given += [*settings.sampling, *(n for n in ("chat", "steps_in_flight") if getattr(settings, n))]
     if given:
         names = ", ".join("--" + name.replace("_", "-") for name in given)

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import reduce
+from itertools import chain
 from operator import xor
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,8 @@ from p2p import files
 from p2p.data.results import options
 from p2p.data.results.origin import ABSENT, Origin, digest
 from p2p.errors import P2PError
-from p2p.shards.checkpoint import MAX_SIDE_FILE_BYTES, read_checkpoint
+from p2p.shards import side_files
+from p2p.shards.checkpoint import read_checkpoint
 from p2p.shards.files import MIB, as_utf8, disk_errors, parse_object, progress
 from p2p.shards.manifest import WEIGHT_FILE, find_manifest
 from p2p.shards.store import Cache, Store, open_folder, open_store
@@ -27,10 +29,6 @@ _BESIDE_WEIGHTS = {
     **{name: re.escape(name) for name in _CONFIGS},
     "chat template": r"chat_template\.(jinja|json)|additional_chat_templates/.*",
     "tokenizer": r"tokenizer\.json",
-    "tokenizer#other files": r"tokenizer\.model.*|.*\.(tiktoken|model)|merges\.txt|vocab\.txt"
-    r"|(vocab|tekken|added_tokens|special_tokens_map)\.json",
-    "quantization config#": r"\w*quant\w*_config\.json",
-    "code#": r"(modeling|configuration|tokenization)_\w+\.py",
 }
 # Of the files that an option or a command names, those that a server reads and does not write.
 _READ = re.compile(r".*\.(jinja2?|j2|tmpl|json|ya?ml|toml|sh|py|gguf|safetensors|bin|pth?)")
@@ -86,18 +84,26 @@ def named_files(given: Mapping[str, Any]) -> dict[str, str]:
 
 
 def _beside_weights(store: Store) -> dict[str, str]:
-    facts = {}
-    for kind, pattern in _BESIDE_WEIGHTS.items():
-        names = [name for name in store.sizes if re.fullmatch(pattern, name)]
-        # A cache may hold only some of a commit's files, and the commit stands for the rest.
-        if not (store.revision and "#" in kind):
-            content = {name: _content(store, name) for name in names}
-            facts[f"model's {kind}"] = digest(content) if names else ABSENT
-    return facts
+    kinds = {
+        kind: [name for name in store.sizes if re.fullmatch(pattern, name)]
+        for kind, pattern in _BESIDE_WEIGHTS.items()
+    }
+    # A cache may hold only some of a commit's files, and the commit stands for the rest.
+    if not store.revision:
+        named = set(chain(*kinds.values()))
+        kinds["code or other tokenizer files#"] = [
+            name
+            for name in side_files.find_side_files(store, store.sizes)
+            if name not in named and not side_files.FOR_READERS.fullmatch(name)
+        ]
+    return {
+        f"model's {kind}": digest({n: _content(store, n) for n in names}) if names else ABSENT
+        for kind, names in kinds.items()
+    }
 
 
 def _content(store: Store, name: str) -> Any:
-    data = store.read_whole(name, MAX_SIDE_FILE_BYTES)
+    data = store.read_whole(name, side_files.MAX_BYTES)
     if name in _CONFIGS:
         config = parse_object(data, store.where(name))
         return {key: value for key, value in config.items() if key not in _ABOUT_SAVING}
@@ -108,6 +114,7 @@ def _weights(store: Store, cache: Cache, every_byte: bool) -> dict[str, str]:
     """A sample that any cut of them shares, and the surest sign of the rest that there is here."""
     if manifest := find_manifest(store):
         facts, commit = {"model's weights": manifest.fingerprint}, manifest.revision
+        sampled = manifest.digest
         beside = store.folder.parent.glob("shard_*") if store.folder.name == "shard_0" else ()
         for shard in [store, *(open_folder(path) for path in beside if path.is_dir())]:
             with suppress(P2PError):  # Its own stage says what is wrong with it.
@@ -117,10 +124,12 @@ def _weights(store: Store, cache: Cache, every_byte: bool) -> dict[str, str]:
     else:
         checkpoint = read_checkpoint(store, to_cut=False)
         facts, commit = {"model's weights": checkpoint.fingerprint}, store.revision
+        sampled = None if commit else checkpoint.digest
         if every_byte and not commit:
             spans = [(t.file, t.name, t.start, t.size) for t in checkpoint.tensors]
             facts["model's weights#every byte"] = _hashed(store, spans, cache)
-    return facts | ({"model's --revision#": commit} if commit else {})
+    known = {"model's weights#every tensor": sampled, "model's --revision#": commit}
+    return facts | {name: value for name, value in known.items() if value}
 
 
 def _read_in(folder: Path) -> list[str]:
