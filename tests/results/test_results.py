@@ -6,7 +6,7 @@ import signal
 import subprocess
 import sys
 import textwrap
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 import pytest
@@ -169,6 +169,28 @@ def test_no_name_of_the_input_can_be_the_output(tmp_path, name):
     with pytest.raises(P2PError, match="is the prompt file"):
         ResultWriter(REQUESTS, tmp_path / name, inputs=[source])
     assert source.read_text() == "a\n"
+
+
+@pytest.mark.parametrize(
+    ("source", "output", "is_read"),
+    [
+        ("rows", "rows/out.jsonl", True),
+        ("rows", "rows.jsonl", False),
+        ("*.jsonl", "out.jsonl", True),
+        ("*.jsonl", "rows/out.jsonl", False),
+        ("**/*.jsonl", "rows/out.jsonl", True),
+        ("r[a-z]?s", "rows/out.jsonl", True),
+        ("part-*.jsonl", "out.jsonl", False),
+    ],
+)
+def test_results_do_not_go_where_a_resume_would_read_them(tmp_path, source, output, is_read):
+    (tmp_path / "rows").mkdir()
+    with (
+        pytest.raises(P2PError, match="would be read as input") if is_read else nullcontext(),
+        ResultWriter(REQUESTS, tmp_path / output, inputs=[tmp_path / source]) as writer,
+    ):
+        finish(writer, 0)
+    assert (tmp_path / output).exists() != is_read
 
 
 def test_a_redirection_cannot_make_the_input_the_output(out):

@@ -10,7 +10,9 @@ from p2p.batch import origin as origins
 from p2p.batch.runs import model, server_flags
 from p2p.batch.runs.config import Config
 from p2p.batch.runs.folder import RECORD_FILE, Run
+from p2p.data.results.layout import Layout
 from p2p.data.results.origin import Origin, warn_unrecorded
+from p2p.data.results.overlap import would_read, written_by
 from p2p.data.rows import Rows
 from p2p.errors import P2PError
 
@@ -86,8 +88,8 @@ def _check_output(run: Run, config: Config) -> None:
 
 def check_outside_input(config: Config, path: Path, name: str) -> None:
     """Whatever is written in the input's folder would be read as input."""
-    source = Path(config.data.path)
-    if source.is_absolute() and path.resolve().is_relative_to(source.resolve()):
+    source, as_folder = Path(config.data.path), Layout(path, config.output_format, 0, 2)
+    if source.is_absolute() and would_read(source, path, *written_by(as_folder)):
         raise P2PError(f"{name} is or lies in the input, {source}. Choose another place.")
 
 

@@ -118,7 +118,7 @@ class Part:
             report.save(last)
 
     def _keep_input(self, source: Path) -> None:
-        extension = "".join(source.suffixes[-2:]) if source.suffix == ".gz" else source.suffix
+        extension = "".join(source.suffixes[-2 if source.suffix in (".gz", ".zst") else -1 :])
         copy = self.layout.folder / f"input{extension}"
         if os.path.lexists(copy) or not os.path.isfile(source):  # noqa: PTH113
             return

@@ -12,8 +12,8 @@ from p2p.batch.worker.report import Report, note_refusal
 from p2p.batch.worker.server import Server
 from p2p.batch.worker.stop import Stop, Stopped
 from p2p.data.escaping import printable
-from p2p.data.results import manifest
 from p2p.data.results.layout import Layout
+from p2p.data.results.overlap import refuse_overlap
 from p2p.data.rows import Rows
 from p2p.errors import P2PError
 from p2p.locks import Held, Lock
@@ -56,7 +56,7 @@ def work(job: Job, rows: Rows | None = None, stop: Stop | None = None) -> Outcom
 def _prepare(job: Job, layout: Layout, rows: Rows | None) -> tuple[Server, Rows]:
     """Refuses what it can before anything is written to the output folder."""
     try:
-        manifest.refuse_overlap(layout, job.data.path)
+        refuse_overlap(layout, job.data.path)
         tracking.require(job)
         server, rows = Server(job, layout.own("server")), rows or Rows(job.data)
         origin.check(job, rows, layout)

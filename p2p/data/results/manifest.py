@@ -1,7 +1,6 @@
 """What an output folder's results were made from, so that no other job adds to them."""
 
 import math
-import os
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -56,23 +55,6 @@ def keep(layout: Layout, now: Origin, in_version_1: Mapping[str, str]) -> None:
                 warn_unrecorded(layout.folder)
             kept = check(layout, now, in_version_1)
             files.write_record(layout.manifest, _Manifest(VERSION, kept))
-
-
-def refuse_overlap(layout: Layout, input_path: str) -> None:
-    source = Path(input_path).expanduser()
-    if not os.path.exists(source):  # noqa: PTH110 (a name on the Hub may be no valid path)
-        return
-    source, folder = source.resolve(), layout.folder.resolve()
-    written = (folder,) if layout.format == "parquet" else (folder, layout.results, layout.metadata)
-    if any(path.exists() and path.samefile(source) for path in written):
-        problem = "is the input"
-    elif folder.is_relative_to(source):
-        problem = "is inside the input"
-    elif layout.format == "parquet" and source.is_relative_to(folder):
-        problem = "holds the input, and so would not read as one table"
-    else:
-        return
-    raise P2PError(f"the output in {layout.folder} {problem}: {_ELSEWHERE}.")
 
 
 def _has_content(path: Path) -> bool:

@@ -5,7 +5,7 @@ import os
 import stat
 import sys
 from array import array
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from itertools import filterfalse
 from pathlib import Path
@@ -17,6 +17,7 @@ from p2p.data.results.completions import Completion, make_record, sealed
 from p2p.data.results.disk import cannot_write
 from p2p.data.results.ordered_store import BESIDE, OrderedStore
 from p2p.data.results.origin import Origin
+from p2p.data.results.overlap import would_read
 from p2p.data.results.stream import Stream
 from p2p.errors import P2PError
 
@@ -41,7 +42,7 @@ class ResultWriter:
         path: Path | None,
         find_origin: Callable[[bool], Origin],
         *,
-        inputs: Iterable[str | Path] = (),
+        inputs: Sequence[str | Path] = (),
         resume: bool = False,
     ) -> None:
         if resume:
@@ -112,7 +113,7 @@ class ResultWriter:
         self._output.put(position, text)
 
 
-def print_requests(requests: Sequence[Request], *, inputs: Iterable[str | Path] = ()) -> None:
+def print_requests(requests: Sequence[Request], *, inputs: Sequence[str | Path] = ()) -> None:
     """Print rows that read back as `requests`. Unlike `print`, this is UTF-8 in any locale."""
     with closing(_open_output(None, inputs, 0)) as output:
         for position, request in enumerate(requests):
@@ -140,7 +141,7 @@ def _readable(record: dict[str, Any], siblings: int) -> str:
 
 
 def _open_output(
-    path: Path | None, inputs: Iterable[str | Path], count: int
+    path: Path | None, inputs: Sequence[str | Path], count: int
 ) -> OrderedStore | Stream:
     sources = {_regular_file(0 if each == "-" else each) for each in inputs} - {None}
     if path is None or str(path) in _STDOUT_NAMES:
@@ -153,6 +154,8 @@ def _open_output(
     try:
         if _is_stream(path):
             return Stream(path.open("a", encoding="utf-8"), str(path), owned=True)
+        if any(not _regular_file(each) and would_read(each, path) for each in inputs):
+            raise P2PError(f"{path} would be read as input. Choose another --output-file.")
         for end in BESIDE:
             beside = Path(os.path.realpath(path) + end)
             _refuse_input(sources, beside, f"the {end} file beside {path}")

@@ -182,6 +182,7 @@ def test_no_input_and_no_other_results_are_written_over(rig):
     assert "is the input" in rig.batch("--output-dir", rig.input, code=1)
     assert "holds the input" in rig.batch("--output-format", "parquet", code=1)
     assert "inside the input" in rig.batch("-i", rig.folder, code=1)
+    assert "inside the input" in rig.batch("-i", rig.folder / "*/*.jsonl", code=1)
     rig.input = Path(shutil.copy(rig.input, "in.jsonl"))
     assert "results.jsonl is not from this job" in rig.batch(code=1)
     (rig.out / "mine.parquet").touch()
