@@ -16,10 +16,10 @@ from typing import Any, get_args
 from p2p.batch.job import Job, Limits, Server, Tracking
 from p2p.batch.progress import Progress
 from p2p.batch.worker import allocation
-from p2p.batch.worker.layout import Layout
 from p2p.batch.worker.stop import Stop
 from p2p.cli import inputs
 from p2p.data.escaping import printable
+from p2p.data.results.layout import Layout
 from p2p.data.spec import Api, Data
 from p2p.errors import P2PError
 
