@@ -27,6 +27,8 @@ def hello(settings: Settings, source: StageSource, drafter: Drafter, share: Shar
         config=handshake.comparable_config(source.config, source.kind == "renumbered"),
         options=options.matched(settings.engine_options) | drafter.to_match,
         shares_device=share.stages_on_gpu > 1,
+        digest=source.digest(),
+        as_shard=hello(settings, source.as_shard, drafter, share) if source.as_shard else None,
     )
 
 

@@ -36,10 +36,15 @@ def comparable_config(config: Mapping[str, Any], renumbered: bool) -> dict[str, 
 
 def agree(hellos: Sequence[Hello], layers: Sequence[int] | None = None) -> tuple[int, ...]:
     """Each stage's layer count, from every rank's hello and the cut that the user asked for."""
+    if len({hello.fingerprint for hello in hellos}) > 1:
+        # GLM-4.5 is named like a shard. Only true shards hold other weights on each stage.
+        hellos = [hello.as_shard or hello for hello in hellos]
     for rank, hello in enumerate(hellos):
         _check_place(hello, rank, len(hellos))
+    _check_where_known("the revision", [hello.revision for hello in hellos])
     for rank, hello in enumerate(hellos[1:], 1):
         _check_same_model(hellos[0], hello, rank)
+    _check_where_known("the weights' digest", [hello.digest for hello in hellos])
 
     cut = _renumbered_split(hellos) if hellos[0].kind == "renumbered" else _shard_split(hellos)
     if layers is None:
@@ -73,6 +78,13 @@ def _check_place(hello: Hello, rank: int, stages: int) -> None:
         )
 
 
+def _check_where_known(field: str, values: Sequence[str | None]) -> None:
+    known = [(rank, value) for rank, value in enumerate(values) if value]
+    for other in known[1:]:
+        if other[1] != known[0][1]:
+            raise Disagreement(_clash(field, known[0], other, _SAME_MODEL))
+
+
 def _check_same_model(first: Hello, other: Hello, rank: int) -> None:
     def same(field: str, mine: object, theirs: object, fix: str = _SAME_MODEL) -> None:
         if mine != theirs:
@@ -82,8 +94,6 @@ def _check_same_model(first: Hello, other: Hello, rank: int) -> None:
     if "renumbered" in (first.kind, other.kind):
         kinds = {"shard": "a shard", "whole": "a whole model", "renumbered": "a prime-vllm shard"}
         same("the kind of checkpoint", kinds[first.kind], kinds[other.kind])
-    elif first.revision and other.revision:
-        same("the revision", first.revision, other.revision)
     same("the checkpoint dtype", first.checkpoint_dtype, other.checkpoint_dtype)
     for key in sorted(first.config.keys() | other.config.keys()):
         same(f"{key} in config.json", first.config.get(key), other.config.get(key))
