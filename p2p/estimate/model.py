@@ -2,7 +2,6 @@
 
 import re
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 from p2p.errors import P2PError
@@ -58,11 +57,6 @@ class Model:
     # Why the sizes are the config's, if they are not the headers'.
     no_headers: str | None = None
 
-    @cached_property
-    def expert_layers(self) -> frozenset[int]:
-        parts = ((n, part) for n, layer in enumerate(self.layers) for part in layer.matrices)
-        return frozenset(number for number, part in parts if part.used < 1)
-
     def outside_layers(self, is_first: bool, is_last: bool) -> list[Matrices]:
         has_head = is_last and not (is_first and self.is_tied)
         return [self.everywhere] + [self.embeddings] * is_first + [self.head] * has_head
@@ -102,7 +96,7 @@ def from_config(config: Config, where: str, no_headers: str) -> Model:
 
 def from_headers(config: Config, where: str, layout: Layout) -> Model:
     reader = _Reader(config, where)
-    if layout.expert_layers:
+    if any(".experts." in tensor.name for layer in layout.layers for tensor in layer):
         reader.need(*_EXPERT_COUNT)
     layers = []
     for number, tensors in enumerate(layout.layers):

@@ -96,12 +96,7 @@ def _even_cut(deployment: Deployment, measure: Callable[[Stage], float]) -> Spli
         model.config,
         [1] * len(devices),
         lambda rank, layers: measured(devices[rank], layers),
-        lambda layers: _lacks_experts(model, layers),
     )
-
-
-def _lacks_experts(model: Model, layers: range) -> bool:
-    return bool(model.expert_layers) and model.expert_layers.isdisjoint(layers)
 
 
 def _neighbours(split: Split, model: Model) -> Iterator[Split]:
@@ -112,5 +107,5 @@ def _neighbours(split: Split, model: Model) -> Iterator[Split]:
         at = places.index(edges[n])
         for place in places[max(0, at - reach) : at + reach + 1]:
             moved = [range(*pair) for pair in pairwise([*edges[:n], place, *edges[n + 1 :]])]
-            if all(layers and not _lacks_experts(model, layers) for layers in moved):
+            if all(moved):
                 yield tuple(map(len, moved))

@@ -10,7 +10,7 @@ from p2p.shards import renumbered
 from p2p.shards.checkpoint import read_checkpoint
 from p2p.shards.config import MAX_CONFIG_BYTES, Config, read_config
 from p2p.shards.files import disk_errors, parse_object
-from p2p.shards.headers import read_header
+from p2p.shards.headers import Tensor, read_header
 from p2p.shards.layout import Layout, find_layout
 from p2p.shards.manifest import WEIGHT_FILE, find_manifest
 from p2p.shards.store import Cache, Store, open_folder, open_store
@@ -50,7 +50,7 @@ def _read_layout(store: Store, config: Config) -> Layout:
         raise P2PError(_NO_WEIGHTS)
     if not (manifest := find_manifest(store)):
         return read_checkpoint(store).layout
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for index in range(len(manifest.split)):
         folder = store.folder.with_name(f"shard_{index}")
         shard = open_folder(folder) if folder.is_dir() else None

@@ -10,14 +10,7 @@ from p2p.shards import renumbered
 from p2p.shards.checkpoint import Checkpoint, read_checkpoint
 from p2p.shards.files import disk_errors
 from p2p.shards.manifest import MANIFEST, find_manifest
-from p2p.shards.plan import (
-    Split,
-    balance,
-    check_split,
-    kv_bytes_per_token,
-    lacks_experts,
-    layers_of,
-)
+from p2p.shards.plan import Split, balance, check_split, kv_bytes_per_token, layers_of
 from p2p.shards.store import Cache, open_store
 from p2p.shards.weight_files import INDEX
 from p2p.shards.write import check_space, earlier_work, write_shard
@@ -76,13 +69,6 @@ def plan_cut(
     checkpoint.check_side_files()
     split = layers or balance(checkpoint.layout, checkpoint.config, shares)
     check_split(split, checkpoint.config)
-    for stage in range(len(split)):
-        if lacks_experts(checkpoint.layout, layers_of(split, stage)):
-            log.warning(
-                "shard %d would have no layer with experts, and vLLM refuses such a stage for some "
-                "architectures (Qwen3 and GLM among them). Give it more layers if you can.",
-                stage,
-            )
     return Plan(checkpoint, split)
 
 

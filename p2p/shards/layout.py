@@ -4,7 +4,6 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 from p2p.errors import P2PError
 from p2p.shards.config import Config
@@ -33,11 +32,6 @@ class Layout:
     # vLLM builds some small modules (position embeddings, the final norm) and any vision tower
     # on every stage, and refuses to start without their weights.
     everywhere: list[Tensor]
-
-    @cached_property
-    def expert_layers(self) -> frozenset[int]:
-        names = (" ".join(tensor.name for tensor in layer) for layer in self.layers)
-        return frozenset(number for number, text in enumerate(names) if ".experts." in text)
 
     @property
     def head(self) -> list[Tensor]:

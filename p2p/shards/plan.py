@@ -1,7 +1,6 @@
 """Where to cut. Pure functions of a layout and a config."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from itertools import accumulate
 
 from p2p.errors import P2PError
@@ -72,14 +71,6 @@ def check_split(split: Split, config: Config) -> None:
             )
 
 
-def lacks_experts(layout: Layout, layers: range) -> bool:
-    """Whether these are dense layers alone, of a mixture of experts.
-
-    vLLM builds such a stage for some architectures (DeepSeek) and not for others (Qwen3, GLM).
-    """
-    return bool(layout.expert_layers) and layout.expert_layers.isdisjoint(layers)
-
-
 def balance(layout: Layout, config: Config, shares: Sequence[float]) -> Split:
     """The split whose fullest stage, in bytes for its share, is least full."""
 
@@ -93,7 +84,7 @@ def default_split(layout: Layout, config: Config, dtype: str, stages: int) -> Sp
     """The cut of a whole model: even in time where memory cannot matter, else even in bytes."""
     by_bytes = balance(layout, config, [1] * stages)
     each = range(config.num_layers)
-    # A hybrid model's stages each need a recurrent layer, so where its cut falls matters anyway.
+    # A hybrid model's layers differ in time per byte, so their bytes say little of time.
     if not all(kv_bytes_per_token(layout, config, dtype, range(n, n + 1)) for n in each):
         return by_bytes
     head = max((tensor.size for tensor in layout.last), default=0)
@@ -125,17 +116,13 @@ def _even_out(
         config,
         shares,
         lambda stage, layers: extra[stage] + below[layers.stop] - below[layers.start],
-        partial(lacks_experts, layout),
     )
 
 
 def least_peak(
-    config: Config,
-    shares: Sequence[float],
-    load: Callable[[int, range], float],
-    is_avoided: Callable[[range], bool],
+    config: Config, shares: Sequence[float], load: Callable[[int, range], float]
 ) -> Split:
-    """The split whose most loaded stage, for its share, has least, and that has fewest avoided."""
+    """The split whose most loaded stage, for its share, has least."""
     count, stages = config.num_layers, len(shares)
     if stages > count:
         raise P2PError(f"cannot cut {count} layers into {stages} stages. Use at most {count}.")
@@ -148,25 +135,20 @@ def least_peak(
 
     # For each edge, the best way for the stages so far to reach it. The sum of squares evens
     # out the stages that are not the fullest.
-    best: dict[int, tuple[int, float, float, Split]] = {0: (0, 0.0, 0.0, ())}
+    best: dict[int, tuple[float, float, Split]] = {0: (0.0, 0.0, ())}
     for stage, share in enumerate(shares):
         is_last = stage == stages - 1
         stops = [count] if is_last else edges[stage + 1 : len(edges) - stages + stage + 1]
         reached = {}
         for stop in stops:
             sizes = {start: load(stage, range(start, stop)) for start in best if start < stop}
-            avoided, peak, squares, start = min(
-                (
-                    best[start][0] + is_avoided(range(start, stop)),
-                    max(best[start][1], size / share),
-                    best[start][2] + size * size / share,
-                    start,
-                )
+            peak, squares, start = min(
+                (max(best[start][0], size / share), best[start][1] + size * size / share, start)
                 for start, size in sizes.items()
             )
-            reached[stop] = avoided, peak, squares, (*best[start][3], stop - start)
+            reached[stop] = peak, squares, (*best[start][2], stop - start)
         best = reached
-    return best[count][3]
+    return best[count][2]
 
 
 def _kv_values(config: Config) -> int | None:

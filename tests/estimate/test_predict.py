@@ -12,7 +12,7 @@ from p2p.estimate.devices import PRESETS, parse_gpus
 from p2p.estimate.predict import Deployment, best_estimate, estimate
 from p2p.estimate.probe import cpu
 from p2p.estimate.ring import Link, Load
-from tests.estimate.configs import MIXTURE, model_of
+from tests.estimate.configs import model_of
 
 CORE = cpu(8e9, 30e9, 400e9)
 NEAR, USUAL = Link(), Load(256, 256, 256)
@@ -85,8 +85,3 @@ def test_no_cut_is_much_faster_than_the_best_or_fits_where_it_does_not(devices, 
     asked = deployment(",".join(devices), link, load)
     fastest = max(rate(estimate(asked, (n, 40 - n))) for n in range(1, 40))
     assert rate(best_estimate(asked)) >= 0.99 * fastest
-
-
-def test_the_best_cut_leaves_no_stage_of_a_mixture_without_experts():
-    model = model_of(MIXTURE, first_k_dense_replace=3)
-    assert best_estimate(deployment("80:10:1,h200", model=model)).split == (4, 36)

@@ -102,12 +102,6 @@ def test_cross_layer_attention_is_cut_between_its_groups(shard):
     assert "only at layer 0, 2." in shard(model, "--layers", "1,3", status=1)
 
 
-def test_the_default_cut_gives_every_stage_of_a_mixture_a_layer_with_experts():
-    names = ["0.mlp.weight", "1.mlp.experts.weight", "2.mlp.experts.weight", "3.mlp.experts.weight"]
-    layout = Layout("", [[Tensor(name, "U8", (1,), "", 0, 1)] for name in names], [], [], [])
-    assert balance(layout, parse_config({"n_layer": 4}, ""), [1, 3]) == (2, 2)
-
-
 def test_a_small_whole_model_gives_fewer_layers_to_the_stage_that_runs_the_head(smol, shard):
     assert [locate(str(smol), 0, stages).split for stages in (2, 3)] == [(18, 12), (12, 12, 6)]
     assert "cut 15,15" in shard(smol, "--num-shards", 2, "--dry-run")
