@@ -15,7 +15,7 @@ def is_survived(abort: Abort, has_run: bool) -> bool:
     An error before the ring ever ran is a mistake in how it was started. One after that may be a
     newcomer's, and must not cost the others their weights.
     """
-    return abort.kind == "left" or (abort.kind == "failed" and has_run)
+    return abort.kind in ("left", "stopped") or (abort.kind == "failed" and has_run)
 
 
 class StartOver(P2PError):
@@ -54,6 +54,7 @@ class Progress:
         self.begun = self.ended = 0
         self.is_loading = True
         self.busy_s = 0.0  # with one stage, which has no ring to time it
+        self.blamed_at = 0  # steps answered, when a request was last found to have ended a stage
 
 
 class Stall:
