@@ -1,37 +1,103 @@
 """Makes sure that a stage's process ends when it should, whatever it is busy with."""
 
+import atexit
 import ctypes
 import os
 import signal
 import sys
 import threading
 import time
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import NoReturn
 
 # A stage that waits for a message gives up at once. One that is loading weights or compiling
 # would not look up for minutes, so it gets this long.
 GRACE_S = 3.0
+_TEARDOWN_S = 0.2
 _PR_SET_PDEATHSIG = 1
 
 
+def run(main: Callable[[], int]) -> NoReturn:
+    """`main`, as a whole process. It returns the exit code, with results saved and links closed.
+
+    Taking vLLM apart waits for the device, which after a failure may never answer. So the exit
+    handlers get a moment, and the interpreter's teardown, which no thread outlives, is left out.
+    """
+    code = 0
+
+    def cut_short() -> None:
+        if code != 0:
+            os._exit(code)
+
+    atexit.register(cut_short)  # first, so that it runs last
+    code = main()
+    if code != 0:
+        with suppress(OSError):
+            sys.stdout.flush()
+        timer = threading.Timer(_TEARDOWN_S, os._exit, [code])
+        timer.daemon = True
+        timer.start()
+    sys.exit(code)
+
+
 class Reaper:
-    """Ends the process soon after the ring fails, unless it is already on its way out."""
+    """Ends the process soon after it is armed, unless it is already on its way out."""
 
     def __init__(self) -> None:
         self._leaving = threading.Event()
+        self._last_word = threading.Lock()
 
-    def arm(self, reason: str) -> None:
-        threading.Thread(target=self._reap, args=(reason,), daemon=True).start()
+    def arm(self, reason: str, within_s: float = GRACE_S, code: int = 1) -> None:
+        threading.Thread(target=self._reap, args=(reason, within_s, code), daemon=True).start()
 
     def stand_down(self) -> None:
         self._leaving.set()
 
-    def _reap(self, reason: str) -> None:
-        if not self._leaving.wait(GRACE_S):
-            with suppress(OSError):
-                os.write(sys.stderr.fileno(), f"error: {reason}\n".encode())
-            os._exit(1)
+    def _reap(self, reason: str, within_s: float, code: int) -> None:
+        if not self._leaving.wait(within_s):
+            with self._last_word:
+                with suppress(OSError):
+                    os.write(sys.stderr.fileno(), f"error: {reason}\n".encode())
+                os._exit(code)
+
+
+@contextmanager
+def deadline(within_s: float, reason: str) -> Iterator[None]:
+    reaper = Reaper()
+    reaper.arm(reason, within_s)
+    try:
+        yield
+    finally:
+        reaper.stand_down()
+
+
+@contextmanager
+def hearing_signals(on_signal: Callable[[int], None]) -> Iterator[None]:
+    """Tell another thread of SIGINT and SIGTERM.
+
+    Python runs handlers on the main thread, and not while it waits for a device or in a collective.
+    """
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    heard, told = os.pipe()
+    os.set_blocking(told, False)
+
+    def listen() -> None:
+        with os.fdopen(heard, "rb", buffering=0) as numbers:
+            while number := numbers.read(1):
+                if number[0] in (signal.SIGINT, signal.SIGTERM):
+                    on_signal(number[0])
+
+    threading.Thread(target=listen, name="p2p-signals", daemon=True).start()
+    before = signal.set_wakeup_fd(told)
+    try:
+        yield
+    finally:
+        signal.set_wakeup_fd(before)
+        os.close(told)
 
 
 def die_with_parent(parent: int) -> None:
