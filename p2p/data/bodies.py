@@ -13,7 +13,7 @@ from p2p.data import values as v
 from p2p.data.cells import read_cell, without_padding
 from p2p.data.layout import ID_COLUMNS, INPUT_COLUMNS, Layout
 from p2p.data.messages import check_messages, check_prompt, holds_chat, is_chat
-from p2p.data.sampling import GROUPS, KEYS, Values, read_values
+from p2p.data.sampling import GROUPS, KEYS, read_values
 from p2p.data.spec import Data
 from p2p.data.values import MAX_DEPTH, MAX_ROW_CHARS, TOO_DEEP, TOO_LONG, BadValue
 
@@ -23,13 +23,14 @@ _KNOWN = frozenset((*KEYS, *GROUPS))
 _PATHS = {prefix + path: path for path in (CHAT, COMPLETION) for prefix in ("/v1", "v1", "")}
 _ENVELOPE = ("body", "url", "method")
 _SOURCE_CODE = ("guided_regex", "guided_grammar", "chat_template")
+_MAX_REMEMBERED = 1024
 _STRINGS = ("stop", "bad_words")
 
 
 class Meaning(NamedTuple):
     path: str
     input: Any  # messages for CHAT, otherwise a prompt
-    values: Values
+    values: dict[str, Any]  # as written
     others: dict[str, Any]  # what else the body of a batch line has, which only a server can judge
     taken: tuple[str, ...]  # the columns that gave all this; the rest are the user's own
 
@@ -54,39 +55,49 @@ class Bodies:
             if inputs := [key for key in INPUT_COLUMNS if key in data.request_values]:
                 raise BadValue(f'"{inputs[0]}" comes from each row. Remove it.')
             self._defaults = read_values(data.request_values, data.server)
-            self._base = {path: self._values_for(path, {}) for path in (CHAT, COMPLETION)}
-            _check_sendable(self._base[CHAT])
+            self._made: dict[tuple[str, str], dict[str, Any]] = {}
+            _check_sendable(self._values_for(CHAT, {}))
 
     def make(self, row: dict[str, Any], padded: bool) -> tuple[str, dict[str, Any]]:
         """The path and the body, or BadValue."""
         path, given, values, others, _ = self.read(row, padded)
         body = {"model": self._data.model, "messages" if path == CHAT else "prompt": given}
-        body |= self._values_for(path, values) if values else self._base[path]
-        body |= {key: others[key] for key in others if key not in sampling.NEVER_SENT}
+        body |= self._values_for(path, values)
+        for key in others:
+            if key not in sampling.NEVER_SENT:
+                body[key] = others[key]
         _check_sendable(body)
         return path, body
 
-    def _values_for(self, path: str, own: Values) -> dict[str, Any]:
-        return sampling.for_server(self._defaults | own, path == CHAT, self._data.server)
+    def _values_for(self, path: str, own: dict[str, Any]) -> dict[str, Any]:
+        """Rows mostly share their values, so those are checked once."""
+        if (made := self._made.get(key := (path, repr(own)))) is None:
+            values = self._defaults | read_values(own, self._data.server)
+            made = sampling.for_server(values, path == CHAT, self._data.server)
+            if len(self._made) < _MAX_REMEMBERED and len(key[1]) < 1 << 13:
+                self._made[key] = made
+        return made
 
     def read(self, row: dict[str, Any], padded: bool) -> Meaning:
         """`padded`: the row is a table's, where a null at any depth stands for a missing key."""
         try:
             keys, misspelt = value_columns(tuple(row), self._is_named)
-            _refuse_misspelt(name for name in misspelt if row[name] is not None)
+            if misspelt:
+                _refuse_misspelt(name for name in misspelt if row[name] is not None)
             if padded:
                 used = (*keys, *self._inputs, "body")
                 row = row | {name: without_padding(row[name]) for name in used if name in row}
-            given = v.without_nulls({key: _cell(key, row[name]) for name, key in keys.items()})
+            given = {key: _cell(key, row[name]) for name, key in keys.items()} if keys else {}
             taken, others = (*keys, *self._inputs), {}
             if envelope := self._from_envelope(row):
                 path, value, others = envelope
-                _refuse_misspelt(key for key in others if key not in _KNOWN)
                 given |= {key: others.pop(key) for key in list(others) if key in _KNOWN}
+                if others:
+                    _refuse_misspelt(others)
                 taken += _ENVELOPE
             else:
                 path, value = self._from_columns(row)
-            return Meaning(path, value, read_values(given, self._data.server), others, taken)
+            return Meaning(path, value, given, others, taken)
         except RecursionError:
             raise BadValue(TOO_DEEP) from None
 
@@ -95,8 +106,8 @@ class Bodies:
         body = row.get("body")
         if body is None or not self._takes_bodies:
             return None
-        has_input = any(row.get(name) is not None for name in self._inputs if name != "body")
-        if has_input and not (isinstance(body, dict) and not body.keys().isdisjoint(INPUT_COLUMNS)):
+        is_request = isinstance(body, dict) and ("messages" in body or "prompt" in body)
+        if not is_request and any(row.get(name) is not None for name in self._inputs):
             return None
         own = v.mapping("body", read_cell("body", body) if isinstance(body, str) else body)
         own, method, url = v.without_nulls(own), row.get("method"), row.get("url")

@@ -95,7 +95,7 @@ def _requests(rows: Rows, chat: bool, defaults: Mapping[str, Any]) -> Iterator[R
             request = _request(own, where, row, meaning, chat)
         if request.sampling and defaults:
             with v.located(f"{where}, with the sampling flags"):
-                sampling.check_for_engine({**defaults, **request.sampling})
+                sampling.check_together({**defaults, **request.sampling})
         if len(columns) < _MAX_COLUMNS_NAMED:
             columns |= request.extra
         yield request
@@ -105,7 +105,7 @@ def _requests(rows: Rows, chat: bool, defaults: Mapping[str, Any]) -> Iterator[R
 
 
 def _request(own: str | int, where: str, row: dict, meaning: Meaning, chat: bool) -> Request:
-    values = meaning.values and sampling.check_for_engine(sampling.for_engine(meaning.values))
+    values = meaning.values and sampling.read_for_engine(meaning.values)
     if extra := {name: row[name] for name in row if name not in meaning.taken} | meaning.others:
         try:  # A table may hold dates and bytes.
             extra = v.finite(msgspec.to_builtins(extra, enc_hook=str, str_keys=True))

@@ -51,6 +51,7 @@ _INERT = frozenset(
     """extra_headers extra_query metadata prompt_cache_key safety_identifier service_tier store
     timeout""".split()  # noqa: SIM905
 )
+NO_LIMIT = -1  # as the "max_tokens" of a plain completion, for our own server
 NEVER_SENT = ("model", "stream", "stream_options")
 
 # The variable with which vLLM caps a value (or a list's length), and its default.
@@ -128,7 +129,7 @@ def _check_passes(key: str, server: ServerKind | None) -> None:
         raise BadValue(f"{v.show(key)} is not a request value, and vLLM would ignore it. {hint}")
 
 
-def for_engine(values: Values) -> dict[str, Any]:
+def _meanings(values: Values) -> dict[str, Any]:
     """Fields of SamplingParams and of the chat template. False turns `logprobs` off."""
     meant = {name: value.meaning for name, value in values.items() if value.meaning is not None}
     top = meant.pop("top_logprobs", None)
@@ -140,7 +141,7 @@ def for_engine(values: Values) -> dict[str, Any]:
 
 
 def for_server(values: Values, is_chat: bool, server: ServerKind | None) -> dict[str, Any]:
-    body = for_engine(values)
+    body = _meanings(values)
     if server == "own":
         check_together(body)
     if is_chat and (length := values.get("max_tokens")) and length.key == "max_completion_tokens":
@@ -149,6 +150,9 @@ def for_server(values: Values, is_chat: bool, server: ServerKind | None) -> dict
         if shape.key == "response_format" and (server == "other" or "schema" not in shape.written):
             body.pop("structured_outputs", None)
             body[shape.key] = shape.written
+        elif server == "other" and list(shape.meaning) == ["json"]:  # All know OpenAI's spelling.
+            schema = {"name": "answer", "schema": body.pop("structured_outputs")["json"]}
+            body["response_format"] = {"type": "json_schema", "json_schema": schema}
         elif server == "other":  # It may know only the spelling that the user chose for it.
             body[shape.key] = shape.written
     count = body.pop("logprobs", len(body.get("logprob_token_ids", ())) or False)
@@ -165,10 +169,11 @@ def for_server(values: Values, is_chat: bool, server: ServerKind | None) -> dict
 def check_sampling(given: Mapping[str, Any], where: str) -> dict[str, Any]:
     """For the engine in this process. The result passes this check unchanged."""
     with v.located(where):
-        return check_for_engine(for_engine(read_values(given, None)))
+        return read_for_engine(given)
 
 
-def check_for_engine(meant: dict[str, Any]) -> dict[str, Any]:
+def read_for_engine(given: Mapping[str, Any]) -> dict[str, Any]:
+    meant = _meanings(read_values(given, None))
     for name in CAPS.keys() & meant.keys():
         variable, default = CAPS[name]
         cap = os.environ.get(variable, str(default)).strip()

@@ -55,4 +55,4 @@ def test_a_prompt_file_of_generate_is_an_input_too():
     rows = {row.id: row.body for row in Rows(Data(str(path), "m")).requests()}
     assert rows["0"]["max_tokens"] == 24
     schema = json.loads(path.read_text().splitlines()[3])["json_schema"]
-    assert rows["city"]["structured_outputs"] == {"json": schema}
+    assert rows["city"]["response_format"]["json_schema"]["schema"] == schema
