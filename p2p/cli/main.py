@@ -6,13 +6,13 @@ import io
 import os
 import signal
 import sys
-import threading
 from collections.abc import Sequence
 from importlib.metadata import version
 from typing import Any, NoReturn
 
 from p2p import logs, telemetry
 from p2p.errors import P2PError
+from p2p.pipeline import process
 from p2p.settings_files import load_hub_variables
 
 # Each is a module of this package with `add_arguments(parser)` and `run(args)`,
@@ -31,7 +31,6 @@ COMMANDS = {
     "roster": "make the roster and keys of a pipeline that spans sites",
     "id": "print the id and ticket that this machine's stage will have",
 }
-_TEARDOWN_S = 0.2
 
 
 def with_dashes(argv: Sequence[str]) -> list[str]:
@@ -52,14 +51,7 @@ def program(argv: Sequence[str] | None = None) -> NoReturn:
         os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]])
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A locale may lack a character.
-    code = main(argv)
-    if code != 0:
-        # Results are saved and links closed by now. vLLM's own teardown waits for the device,
-        # which after a failure may never answer.
-        deadline = threading.Timer(_TEARDOWN_S, os._exit, [code])
-        deadline.daemon = True
-        deadline.start()
-    sys.exit(code)
+    process.run(lambda: main(argv))
 
 
 def main(argv: Sequence[str] | None = None) -> int:
