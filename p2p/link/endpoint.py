@@ -12,7 +12,7 @@ import iroh
 import psutil
 
 from p2p.link.bridge import Bridge
-from p2p.link.options import LinkError, LinkOptions, is_numeric
+from p2p.link.options import LinkError, LinkOptions, is_address, is_numeric
 from p2p.link.peers import Peer
 from p2p.link.route import Route
 
@@ -99,6 +99,16 @@ class Endpoint:
             return Peer(peer.id, tuple(addresses), peer.relay)
         own_relay = self._bridge.url if self._bridge else self._relay_mode
         return Peer(peer.id, tuple(addresses), own_relay)
+
+    async def advertise(self, address: str | None) -> None:
+        """Offer an address that leads here from outside, such as a router's forwarded port.
+
+        A link that began on the relay tries only the addresses that its two ends offer.
+        """
+        if address and is_address(address) and self._relay_mode != "off":
+            with suppress(LinkError, iroh.IrohError):
+                for each in [address] if is_numeric(address) else await _look_up(address):
+                    await self.inner.add_external_addr(each)
 
     def _in_public(self, peer: Peer) -> Peer:
         """The bridge's URL means nothing on another host."""

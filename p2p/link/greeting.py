@@ -6,8 +6,8 @@ from typing import Annotated
 import iroh
 import msgspec
 
-from p2p.link.options import MAX_WORLD_SIZE
-from p2p.link.peers import Id, Peer, printable
+from p2p.link.options import MAX_WORLD_SIZE, LinkOptions
+from p2p.link.peers import Address, Id, Peer, bring_the_key, printable
 
 VERSION = 3
 MAX_GREETING_BYTES = 256 * 1024
@@ -34,6 +34,8 @@ class Greeting(Basics):
     link: bool = False
     # Which of the link's connections it is. They are opened in order.
     number: Number = 0
+    # With `link`: the address that the sender was given for the other end.
+    known_at: Address | None = None
     # The sender's ring has closed without the caller.
     refused: bool = False
     # The id by which the sender knows the caller's rank, where that is not the caller's.
@@ -102,3 +104,19 @@ def disagreement(ours: Basics, theirs: Greeting, expected_rank: int | None) -> s
             f"RANK={theirs.rank}. Correct that RANK, or the ticket or id that {us} was given."
         )
     return None
+
+
+def no_place(options: LinkOptions, refusal: Greeting, peer: Peer) -> str:
+    return (
+        f"the next stage ({peer}) is rank {refusal.rank} of {refusal.world_size} in a running "
+        f"pipeline, which has no place for this rank {options.rank} of {options.world_size}. "
+        f"Stop that pipeline, or check RANK, WORLD_SIZE and {options.listed_by}."
+    )
+
+
+def wrong_key(options: LinkOptions, answer: Greeting, own_id: str) -> str:
+    return (
+        f"rank {answer.rank} refuses this stage: it knows rank {options.rank} by the id "
+        f"{answer.expects}, but this stage's id is {own_id}. Start the other stages again with "
+        f"this id, or {bring_the_key(options)}."
+    )

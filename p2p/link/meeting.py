@@ -28,7 +28,7 @@ from p2p.link.greeting import (
 )
 from p2p.link.link import Connections
 from p2p.link.options import LinkError, LinkOptions
-from p2p.link.peers import Peer, bring_the_key, given_peers, printable
+from p2p.link.peers import Peer, given_peers, printable
 from p2p.link.rendezvous import Rendezvous
 from p2p.link.roster import Roster
 
@@ -172,35 +172,14 @@ class Meeting:
             try:
                 refusal = await self._ask_until_refused(connection, peer)
                 refused_at = refused_at or time.monotonic()
-                self._note_refusal(refusal, peer, refused_at)
+                self._note_trouble("it belongs to a pipeline that is already running")
+                self._fail_if_lasting(greeting.no_place(self._options, refusal, peer), refused_at)
             except BROKEN as error:
                 self._note_trouble(str(error) or "it stopped answering")
                 refused_at = None
             if self._unlinked:
                 self.roster.ahead = []
             await asyncio.sleep(0.5)
-
-    def _note_refusal(self, refusal: Greeting, peer: Peer, since: float) -> None:
-        options = self._options
-        self._note_trouble("it belongs to a pipeline that is already running")
-        self._fail_if_lasting(
-            f"the next stage ({peer}) is rank {refusal.rank} of {refusal.world_size} in a running "
-            f"pipeline, which has no place for this rank {options.rank} of {options.world_size}. "
-            f"Stop that pipeline, or check RANK, WORLD_SIZE and {options.listed_by}.",
-            since,
-        )
-
-    def _note_wrong_key(self, answer: Greeting, since: float) -> None:
-        """It passes if the stage before is started with our id, so it is not fatal at once."""
-        options = self._options
-        problem = (
-            f"rank {answer.rank} refuses this stage: it knows rank {options.rank} by the id "
-            f"{answer.expects}, but this stage's id is {self._id}. Start the other stages again "
-            f"with this id, or {bring_the_key(options)}."
-        )
-        self._warn(problem)
-        if answer.again:
-            self._fail_if_lasting(problem, since)
 
     def _fail_if_lasting(self, fault: str, since: float) -> None:
         if time.monotonic() - since > REFUSED_S + max(0, self._options.silence_timeout_s - 10):
@@ -214,7 +193,11 @@ class Meeting:
             if answer.refused:
                 return answer
             if answer.expects:
-                self._note_wrong_key(answer, accepted_at)
+                # Not fatal at once: the stage before may be starting again with our id.
+                problem = greeting.wrong_key(self._options, answer, self._id)
+                self._warn(problem)
+                if answer.again:
+                    self._fail_if_lasting(problem, accepted_at)
             else:
                 accepted_at = time.monotonic()
             before = self.roster.ahead
@@ -231,8 +214,11 @@ class Meeting:
                 lambda: self.roster.peer(rank) if self.roster.closed else None, self._note_trouble
             )
             with suppress(*BROKEN):
-                answer, stream = await self._ask(connection, rank, link=True, number=number)
+                fields = {"number": number, "known_at": self.roster.typed_address(rank)}
+                answer, stream = await self._ask(connection, rank, link=True, **fields)
                 if answer.link:
+                    if number == 0:
+                        await self._endpoint.advertise(answer.known_at)
                     self._connected(rank, number, connection, stream)
                     number += 1
                     continue
@@ -335,6 +321,8 @@ class Meeting:
                     if answer.link and question.rank in self._unlinked:
                         self._connected(question.rank, question.number, connection, stream)
                         connection = None
+                        if question.number == 0:
+                            await self._endpoint.advertise(question.known_at)
                         return
                     await stream.send().finish()
                     await stream.send().stopped()
@@ -365,7 +353,7 @@ class Meeting:
         expected = rank in self._unlinked - self._options.dialled_ranks
         in_turn = question.number in (0, len(self._partial.get(question.rank, ())))
         if question.link and expected and in_turn and self.roster.closed and not self._fault:
-            return self._greeting(link=True)
+            return self._greeting(link=True, known_at=self.roster.typed_address(rank))
         return self._greeting(roster=self.roster.shared(self._endpoint.describe()))
 
     def _answer_stranger(self, caller: str, question: Greeting) -> Greeting:

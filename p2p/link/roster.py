@@ -44,6 +44,11 @@ class Roster:
             return given.merged(learned)
         return learned or given or self.former.get(rank)
 
+    def typed_address(self, rank: int) -> str | None:
+        """As in ID@HOST:PORT. Of several addresses, most may be another host's."""
+        given = None if self._options.trusts_folder else self.given.get(rank)
+        return given.addresses[0] if given and len(given.addresses) == 1 else None
+
     def rank_of(self, peer_id: str) -> int | None:
         """None for a stranger. Once the ring has closed, only those on it count."""
         known = [*self.learned().items()]

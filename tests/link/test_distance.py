@@ -9,7 +9,8 @@ import pytest
 from p2p.bench.network import Network
 from p2p.link.link import FAILOVER_S
 from tests.link.stages import eventually, seed_id
-from tests.support.relay import running_relay
+from tests.support import port_forward
+from tests.support.relay import running, running_relay
 
 
 def pair(spawn, network, address=True, **fields):
@@ -101,7 +102,9 @@ def direct_beside_a_relay(spawn, silence_timeout_s, **relay):
         Network(hosts=3, rtt_s=0.01) as network,
         running_relay(network.address(2), network.prefix(2), **relay) as url,
     ):
-        stages = pair(spawn, network, False, relay=url, silence_timeout_s=silence_timeout_s)
+        stages = pair(
+            spawn, network, False, relay=f"{url}/?token=t", silence_timeout_s=silence_timeout_s
+        )
         for rank, stage in enumerate(stages):
             eventually(lambda: stage.ask("status", 1 - rank)["direct"])  # noqa: B023
         yield network, *stages
@@ -123,3 +126,21 @@ def test_a_killed_stage_gets_no_time_to_move_to_the_relay(spawn):
         second.process.kill()
         silent_s = re.fullmatch("has been silent for (.*) s", first.expect("lost")["reason"])[1]
         assert float(silent_s) < FAILOVER_S / 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("hidden", [0, 1])
+def test_a_forwarded_port_is_used_though_the_relay_answers_first(spawn, hidden):
+    with Network(hosts=3) as network:
+        network.cut(0, 1)
+        router, on_router = network.address(2), network.prefix(2)
+        forward = port_forward.__file__, router, network.address(hidden), 4000
+        with running_relay(router, on_router) as url, running(*forward, prefix=on_router) as port:
+            peers = {hidden: seed_id(1 - hidden), 1 - hidden: f"{seed_id(hidden)}@{router}:{port}"}
+            both = {"world_size": 2, "port": 4000, "relay": url}
+            stages = [
+                spawn(prefix=network.prefix(rank), rank=rank, seed=rank, peers=peers[rank], **both)
+                for rank in (0, 1)
+            ]
+            stages[0].expect("joined")
+            eventually(lambda: stages[0].ask("status", 1)["direct"])

@@ -86,6 +86,7 @@ def test_a_replacement_with_the_key_of_another_roster_is_told_what_to_do(monkeyp
             ring.open(1, join_timeout_s=20, **other).join()
 
 
+@pytest.mark.slow
 def test_a_new_key_is_let_in_once_the_stage_before_is_started_with_its_id():
     with Ring(3) as ring:
         ring.remove(2)
