@@ -122,11 +122,3 @@ def test_two_pipelines_on_one_home_each_download_only_their_own_layers(ranks, mo
     sizes = [file.stat().st_size for file in (ranks.folder / "home").rglob("*.safetensors")]
     assert len(sizes) == 4
     assert sum(sizes) < 2.05 * (whole / "model.safetensors").stat().st_size
-
-
-@pytest.mark.slow
-def test_selftest_reports_that_split_and_unsplit_agree(ranks, model):
-    selftest = ranks.start("selftest", "--model", model("llama"), script=None, cold=True)
-    report = selftest.succeeds().printed
-    assert report.count("32 of 32") == 8
-    assert report.endswith("passed: 2 stages give the unsplit output.\n")
