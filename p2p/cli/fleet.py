@@ -10,7 +10,9 @@ from p2p.errors import P2PError
 from p2p.fleet import config as config_file
 from p2p.fleet import status
 from p2p.fleet.home import Home
-from p2p.serve.refusals import configured_key
+from p2p.serve import access
+from p2p.serve.gate import Gate
+from p2p.serve.origins import Origins
 
 log = logging.getLogger(__name__)
 
@@ -21,6 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--config", metavar="FILE", help="the fleet's YAML or JSON file")
     add("--host", default="127.0.0.1", help="the address to listen on (default: 127.0.0.1)")
     add("--port", type=int, default=8000, help="(default: 8000)")
+    access.add_flag(parser)
     add("--json", action="store_true", help="with status: a line of JSON for each fleet")
 
 
@@ -32,18 +35,19 @@ def run(args: argparse.Namespace) -> None:
     elif not 0 <= args.port <= 65535:
         raise P2PError(f"--port is {args.port}. Give 0 to 65535.")
     else:
-        _serve(args.config, args.host, args.port)
+        origins = Origins(args.host, access.allowed_origins(args.allowed_origins))
+        _serve(args.config, args.host, args.port, origins)
 
 
-def _serve(path: str, host: str, port: int) -> None:
+def _serve(path: str, host: str, port: int, origins: Origins) -> None:
     from p2p.fleet import run as fleet
     from p2p.serve.listener import Listener
 
     config = config_file.read(path)
-    home, key = Home.of(path, config.name), configured_key()
+    home, key = Home.of(path, config.name), access.configured_key()
     if not key.isprintable():
         raise P2PError("VLLM_API_KEY must be one line of text.")
-    with home.locked(), Listener(host, port) as listener:
+    with home.locked(), Listener(host, port, origins) as listener:
         before = status.read(home.status_file)
         is_checked = before and before.fingerprint == config.fingerprint
         if config.flags and not is_checked:
@@ -52,7 +56,7 @@ def _serve(path: str, host: str, port: int) -> None:
             log.warning(
                 "anyone who can reach %s can use this fleet. Set VLLM_API_KEY.", listener.place
             )
-        fleet.run(config, home, listener, key)
+        fleet.run(config, home, listener, Gate(origins, [key] if key else []))
 
 
 def _check_flags(words: list[str], path: str) -> None:

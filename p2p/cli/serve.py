@@ -11,9 +11,12 @@ from p2p.cluster.tunnel import directions
 from p2p.errors import P2PError
 from p2p.pipeline import launch, rank
 from p2p.pipeline.drain import Drain, is_requeue
+from p2p.serve import access, proof
 from p2p.serve.front import Front, Start
+from p2p.serve.gate import Gate
 from p2p.serve.listener import Listener
-from p2p.serve.refusals import KEY_VARIABLE, configured_key
+from p2p.serve.origins import Origins
+from p2p.serve.refusals import KEY_VARIABLE
 from p2p.settings import Settings
 
 if TYPE_CHECKING:
@@ -26,10 +29,12 @@ TAKES_OTHER_FLAGS = True
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     about = "Any other flag is read as `vllm serve` reads it. The model may come first, unflagged."
-    add = parser.add_argument_group("server", about).add_argument
+    group = parser.add_argument_group("server", about)
+    add = group.add_argument
     add("--host", help="the address to listen on (default: 127.0.0.1)")
     add("--port", help="(default: 8000)")
     add("--api-key", metavar="KEY", nargs="+", help=f"what clients must send ({KEY_VARIABLE})")
+    access.add_flag(group)
     add("--url-file", metavar="FILE", help="write the server's address there, for --port 0")
     add("--max-queued", metavar="N", help="waiting requests, beyond which 503 (default: 1024)")
     add("--shutdown-timeout", dest="drain_timeout", help=argparse.SUPPRESS)
@@ -44,7 +49,9 @@ def run(args: argparse.Namespace) -> None:
     settings = flags.settings_from(args)
     launch.configure_logs(settings)
     if not launch.is_follower(settings):
-        _lead(settings, others, _keys(args.api_key))
+        origins = Origins(settings.host, access.allowed_origins(args.allowed_origins))
+        identity = proof.identity(settings.url_file.parent) if settings.url_file else ""
+        _lead(settings, others, Gate(origins, _keys(args.api_key), identity))
         return
     if others:
         with Front(Start(others, settings.log_level, os.getpid())) as front:
@@ -54,7 +61,7 @@ def run(args: argparse.Namespace) -> None:
 
 def _keys(given: list[str] | None) -> list[str]:
     if given is None:
-        return [key] if (key := configured_key()) else []
+        return [key] if (key := access.configured_key()) else []
     if not all(key.strip() for key in given):
         raise P2PError("--api-key is empty. Give a key, or leave the flag out to need none.")
     return given
@@ -64,28 +71,45 @@ def _with_options(settings: Settings, options: dict[str, Any]) -> Settings:
     return settings.model_copy(update={"engine_args": settings.engine_args | options})
 
 
-def _lead(settings: Settings, others: list[str], keys: list[str]) -> None:
-    with Listener(settings.host, settings.port) as listener:
-        if not (listener.is_local or keys):
+def _lead(settings: Settings, others: list[str], gate: Gate) -> None:
+    with Listener(settings.host, settings.port, gate.origins) as listener:
+        if not (listener.is_local or gate.keys):
             log.warning(
                 "anyone who can reach %s can use this model. Set %s or --api-key.",
                 *(listener.place, KEY_VARIABLE),
             )
         if settings.url_file:
             files.replace(settings.url_file, f"http://{listener.reachable_place}\n".encode())
-        start = Start(others, settings.log_level, os.getpid(), listener.socket.fileno(), keys)
+        start = Start(others, settings.log_level, os.getpid(), listener.socket.fileno(), gate)
         with Front(start) as front:
             options = front.engine_options() if others else {}
             if "served_model_name" not in settings.engine_options:
                 options = {"served_model_name": settings.model} | options
-            _serve(_with_options(settings, options), listener, front, bool(keys))
+            _serve(_with_options(settings, options), others, listener, front, bool(gate.keys))
 
 
-def _serve(settings: Settings, listener: Listener, front: Front, has_key: bool) -> None:
+def _fingerprint(settings: Settings, others: list[str]) -> str | None:
+    """Of the model, and of the settings that decide its answers."""
+    from p2p.data.results import model, options, origin
+
+    given = settings.model_dump(exclude_defaults=True, exclude=set(settings.sampling))
+    given |= options.parse(others)[0] | {"model": settings.model}
+    try:
+        return origin.FINGERPRINT_PREFIX + model.of_pipeline(given, every_byte=False).id
+    except P2PError as error:  # the stages have found their weights, so this need not end them
+        log.warning("system_fingerprint will not name the model: %s", error)
+        return None
+
+
+def _serve(
+    settings: Settings, others: list[str], listener: Listener, front: Front, has_key: bool
+) -> None:
     def build(leader: rank.Leader) -> "Server":
         from p2p.engine.server import Server
 
-        return Server(leader, front, settings.model, settings.max_queued)
+        return Server(
+            leader, front, settings.model, _fingerprint(settings, others), settings.max_queued
+        )
 
     def announce(scheme: str) -> None:
         log.info("serving on %s://%s/v1, and showing the ring at /ring", scheme, listener.place)

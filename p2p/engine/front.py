@@ -46,6 +46,10 @@ class _Server:
         from vllm.usage.usage_lib import UsageContext
         from vllm.v1.engine.async_llm import AsyncLLM
 
+        from p2p.engine import limits, open_ended
+
+        limits.enforce()
+        open_ended.install()
         args = self._args
         self._connect: Connect = self._pipe.recv()
         self._config = config = pickle.loads(self._connect.config)
@@ -65,6 +69,8 @@ class _Server:
             config.structured_outputs_config,
         )
         args.served_model_name = args.served_model_name or [config.model_config.served_model_name]
+        if args.fingerprint_mode == "full" and self._connect.fingerprint:
+            args.fingerprint_mode, args.fingerprint_value = "custom", self._connect.fingerprint
         self._add_middleware = app.init_entrypoints_middleware
         app.init_entrypoints_middleware = self._extend
         listening = socket.socket(fileno=self._start.socket_fd)
@@ -76,14 +82,17 @@ class _Server:
     def _extend(self, args: argparse.Namespace, app: Any, tasks: Any) -> None:
         from vllm.v1.metrics.prometheus import get_prometheus_registry
 
-        from p2p.serve import gate, metrics, page
+        from p2p.serve import metrics, middleware, page
 
         self._app = app
         app.include_router(page.router(self.latest))
         get_prometheus_registry().register(metrics.RingCollector(self.latest))
-        limits = self._config.scheduler_config.max_num_seqs, self._connect.most_queued
-        app.add_middleware(gate.Gate, self.latest, self._start.keys, *limits)
+        room = self._config.scheduler_config.max_num_seqs, self._connect.most_queued
+        gate, keep_alive_s = self._start.gate, args.sse_keep_alive_interval
+        app.add_middleware(middleware.Middleware, gate, self.latest, *room, keep_alive_s)
+        args.allowed_origins, args.sse_keep_alive_interval = list(gate.origins.allowed), 0
         self._add_middleware(args, app, tasks)
+        app.add_middleware(middleware.OwnOrigins, gate.origins)
 
     async def _announce(self) -> None:
         while not (self._app and getattr(getattr(self._app.state, "server", 0), "started", 0)):

@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
 import cloudpickle
+from vllm import envs
 from vllm.transformers_utils.config import maybe_register_config_serialize_by_value
 from vllm.v1.engine import EngineCoreRequestType
 from vllm.v1.engine import core as vllm_core
@@ -74,15 +75,17 @@ class _Core(vllm_core.EngineCoreProc):
 
 
 class Server:
-    def __init__(self, leader: "Leader", front: Front, model: str, most_queued: int) -> None:
+    def __init__(
+        self, leader: "Leader", front: Front, model: str, fingerprint: str | None, most_queued: int
+    ) -> None:
         self._front, self._channel = front, leader.channel
         self._is_draining = False
         # Only this user can enter it, so no one else can reach the engine past the front.
-        self._folder = tempfile.TemporaryDirectory(prefix="p2p-")
+        self._folder = tempfile.TemporaryDirectory(prefix="p2p-", dir=envs.VLLM_RPC_BASE_PATH)
         sockets = [f"ipc://{self._folder.name}/{name}" for name in ("in", "out")]
         maybe_register_config_serialize_by_value()
         pickled = cloudpickle.dumps(leader.config)
-        connect = Connect(pickled, model, sockets[0], sockets[1], most_queued)
+        connect = Connect(pickled, model, fingerprint, sockets[0], sockets[1], most_queued)
         # It may still be importing, and the message is larger than the pipe.
         sending = threading.Thread(target=front.send, args=(connect,), daemon=True)
         sending.start()

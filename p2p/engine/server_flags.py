@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import difflib
 import json
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -23,6 +24,7 @@ _REFUSED = {
     "enable_lora": "LoRA adapters are not served. Merge the adapter into the model",
     "data_parallel_size": "start a server for each replica",
     "enable_fault_tolerance": "a ring recovers by itself",
+    "allowed_origins": "give it by its whole name, on the command line",
     "model_tag": "give the model first, or with --model",
 }
 
@@ -30,16 +32,20 @@ _REFUSED = {
 class _Parser(FlexibleArgumentParser):
     def error(self, message: str) -> NoReturn:
         # It may quote a misspelt flag's value, which may be a key.
+        hint = ""
         if message.startswith("unrecognized arguments"):
             names = [word.partition("=")[0] for word in message.split() if word.startswith("-")]
             message = f"unrecognized arguments: {' '.join(names)}"
-        raise P2PError(f"{message}. See `p2p serve --help`, and `vllm serve --help=all`.")
+            for close in difflib.get_close_matches(
+                "".join(names[:1]), self._option_string_actions, 1
+            ):
+                hint = f" Did you mean {close}?"
+        raise P2PError(f"{message}.{hint} See `p2p serve --help`, and `vllm serve --help=all`.")
 
 
 def parse(flags: list[str], is_verbose: bool) -> tuple[argparse.Namespace, dict[str, Any]]:
     """All of the server's arguments, and the engine's options among those that were given."""
     parser = cli_args.make_arg_parser(_Parser())
-    # Comments keep proxies from closing a stream that has paused for a lost stage.
     parser.set_defaults(sse_keep_alive_interval=15)
     if not is_verbose:
         parser.set_defaults(uvicorn_log_level="warning")

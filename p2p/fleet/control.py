@@ -12,11 +12,13 @@ from p2p.cluster.resources import seconds
 from p2p.errors import P2PError
 from p2p.fleet import scaling
 from p2p.fleet.config import Config
+from p2p.fleet.fingerprint import fingerprint
 from p2p.fleet.home import Home
 from p2p.fleet.journal import Journal
 from p2p.fleet.launchers import Job, Launcher
 from p2p.fleet.pool import Pool
 from p2p.fleet.replica import Replica
+from p2p.serve import proof, refusals
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +49,7 @@ class Control:
         self.is_ending = False
         self._watches: dict[str, asyncio.Task[None]] = {}
         self._looked_at = 0.0
-        self._served_at = time.monotonic()
+        self._served_at = self._hoped_at = time.monotonic()
 
     @property
     def launched(self) -> list[Replica]:
@@ -81,13 +83,11 @@ class Control:
         jobs = await asyncio.to_thread(self._launcher.look)
         for name in jobs.keys() - self._pool.replicas.keys():
             replica = self._add_launched(name, jobs[name])
-            if (
-                self._home.fingerprint(name) == self._config.fingerprint
-                and not jobs[name].is_ending
-            ):
+            now = await asyncio.to_thread(fingerprint, self._config)
+            if self._home.fingerprint(name) == now and not jobs[name].is_ending:
                 self._journal.note("adopt", f"adopted {name} ({jobs[name].where})")
             else:
-                self._stop(replica, "it is ending, or has the settings of an earlier config")
+                self._stop(replica, "it is ending, or has an earlier model, release or settings")
         for replica in self.launched:
             job = jobs.get(replica.name)
             if (job is None or job.is_ending) and not replica.is_stopping:
@@ -108,6 +108,7 @@ class Control:
 
     def _add_launched(self, name: str, job: Job) -> Replica:
         replica = Replica(name, job, key=self._key, is_alive=lambda: self._launcher.is_alive(name))
+        replica.identity = proof.identity(self._home.folder(name))
         self.add(replica)
         return replica
 
@@ -141,6 +142,9 @@ class Control:
         pool, journal, limit_s = self._pool, self._journal, self._config.hold_timeout_s
         has_hope = any(r.state in ("queued", "starting", "ready") for r in pool.replicas.values())
         is_failing = journal.crashes >= _CRASHES_TO_REFUSE and journal.next_start_at > now
+        broken = [r for r in pool.replicas.values() if r.state == "broken" and r.ready_at]
+        if has_hope or not broken:
+            self._hoped_at = now
         pool.closed = None
         if self.is_ending:
             pool.closed = "the fleet is stopping."
@@ -150,6 +154,9 @@ class Control:
             pool.turn_away(pool.closed)
         elif pool.ready:
             self._served_at = now
+        elif now - self._hoped_at > refusals.BROKEN_WAIT_S:
+            message = f"no replica is ready. {broken[0].name} is broken: {broken[0].trouble}"
+            pool.turn_away(message, queued_before=now - min(limit_s, refusals.BROKEN_WAIT_S))
         elif now - self._served_at > limit_s:
             message = f"no replica was ready within {limit_s:g} s (hold_timeout_s). {journal.error}"
             pool.turn_away(message.strip(), queued_before=now - limit_s)
@@ -202,8 +209,8 @@ class Control:
             return
         name = "a replica"
         try:
-            fingerprint, live = self._config.fingerprint, list(self._pool.replicas)
-            name = await asyncio.to_thread(self._home.add_replica, fingerprint, live)
+            made_of = await asyncio.to_thread(fingerprint, self._config)
+            name = await asyncio.to_thread(self._home.add_replica, made_of, [*self._pool.replicas])
             job = await asyncio.to_thread(self._launcher.start, name)
         except P2PError as error:
             journal.note_crash(f"{name} could not be started: {error}")

@@ -13,8 +13,8 @@ from p2p.fleet.pool import Pool, Refused
 from p2p.fleet.relay import Relay
 from p2p.fleet.status import Status
 from p2p.serve import refusals
+from p2p.serve.gate import HEALTH, Gate
 
-_OPEN = ("/health", "/ping", "/metrics")
 _RELAYED = (
     *("/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/messages"),
     *("/v1/messages/count_tokens", "/tokenize", "/detokenize", "/invocations"),
@@ -25,9 +25,9 @@ _PROMPT = ("system", "instructions", "tools", "messages", "input", "prompt")
 
 class Front:
     def __init__(
-        self, config: Config, key: str, pool: Pool, relay: Relay, status: Callable[[], Status]
+        self, config: Config, gate: Gate, pool: Pool, relay: Relay, status: Callable[[], Status]
     ) -> None:
-        self._keys = [key] if key else []
+        self._gate = gate
         self._pool, self._relay, self._status = pool, relay, status
         pool.models = [
             {"id": name, "object": "model", "created": 0, "owned_by": "vllm"}
@@ -35,29 +35,28 @@ class Front:
         ]
 
     def app(self) -> web.Application:
-        app = web.Application(middlewares=[self._gate], client_max_size=refusals.MAX_BODY_BYTES + 1)
+        app = web.Application(
+            middlewares=[self._admit], client_max_size=refusals.MAX_BODY_BYTES + 1
+        )
         app.add_routes(
             [
-                *(web.get(path, self._health) for path in ("/health", "/ping")),
+                *(web.get(path, self._health) for path in HEALTH),
                 web.get("/metrics", self._metrics),
                 web.get("/v1/models", self._list_models),
                 *(web.post(path, self._generate) for path in _RELAYED),
             ]
         )
+        app.on_response_prepare.append(self._add_cors)
         return app
 
     @web.middleware
-    async def _gate(
+    async def _admit(
         self, request: web.Request, handler: Callable[[web.Request], Awaitable[web.StreamResponse]]
     ) -> web.StreamResponse:
-        path, sent = request.path, request.headers.get("Authorization")
+        path, address = request.path, request.get_extra_info("sockname", ("", 0))
+        if answer := self._gate.answer(request.method, path, request.headers, address):
+            return _response(answer)
         try:
-            if path not in _OPEN and not refusals.has_key(sent, self._keys, "utf-8"):
-                return _error(401, refusals.NO_KEY)
-            if refusals.is_pooling(path):
-                return _error(400, refusals.NO_POOLING)
-            if (request.content_length or 0) > refusals.MAX_BODY_BYTES:
-                return _error(413, refusals.TOO_LARGE)
             return await handler(request)
         except Refused as refused:
             return _error(refused.code, str(refused))
@@ -66,11 +65,13 @@ class Front:
         except web.HTTPClientError as error:
             return _error(error.status, f"a fleet does not serve {request.method} {path[:100]}.")
 
+    async def _add_cors(self, request: web.Request, response: web.StreamResponse) -> None:
+        response.headers.update(self._gate.origins.cors(request.headers))
+
     async def _health(self, _: web.Request) -> web.Response:
         """It needs no key, and so quotes no replica's error."""
         code = 503 if self._pool.closed else 200
-        body = {"status": self._status().state}
-        return web.json_response(body, status=code, headers=refusals.headers(code))
+        return _response(refusals.as_json(code, {"status": self._status().state}))
 
     async def _metrics(self, _: web.Request) -> web.Response:
         body = generate_latest(FleetCollector(self._status()))
@@ -95,5 +96,8 @@ class Front:
 
 
 def _error(code: int, message: str) -> web.Response:
-    body = refusals.body(code, message)
-    return web.json_response(body, status=code, headers=refusals.headers(code))
+    return _response(refusals.error(code, message))
+
+
+def _response(answer: refusals.Answer) -> web.Response:
+    return web.Response(status=answer.status, body=answer.body, headers=answer.headers)

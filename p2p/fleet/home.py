@@ -6,14 +6,13 @@ import os
 import re
 import shutil
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-import filelock
 import msgspec
 
-from p2p import files
+from p2p import files, locks
 from p2p.data.escaping import printable
 from p2p.errors import P2PError
 from p2p.link.options import LinkOptions
@@ -54,12 +53,13 @@ class Home:
 
     @contextmanager
     def locked(self, wait_s: float = _LOCK_WAIT_S) -> Iterator[None]:
+        held = ExitStack()
         try:
             self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
-            held = filelock.FileLock(self.path / "lock").acquire(wait_s)
-        except filelock.Timeout:
+            held.enter_context(locks.Lock(self.path / "lock", wait_s))
+        except locks.Held as error:
             raise P2PError(
-                f"the fleet {self.name} is already running: see `p2p fleet status`. "
+                f"the fleet {self.name} is already running{error.holder}: see `p2p fleet status`. "
                 "For a second fleet, set another `name` in its config."
             ) from None
         except OSError as error:

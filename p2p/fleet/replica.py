@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -15,6 +15,8 @@ from p2p.fleet.launchers import Job
 from p2p.fleet.routing import Prefixes
 from p2p.fleet.status import ReplicaState, ReplicaStatus
 from p2p.ring.status import RingStatus
+from p2p.serve import proof
+from p2p.serve.connector import Starting, Unproven
 
 if TYPE_CHECKING:
     from p2p.fleet.pool import Ticket
@@ -38,13 +40,15 @@ class Replica:
     job: Job | None = None  # None: it is listed in the config, and not ours to start or stop
     url: str | None = None
     key: str = field(default="", repr=False)
+    identity: str = ""  # what it must prove, besides that it has the key
+    must_serve: Sequence[str] = ()  # one of these models
     is_alive: Callable[[], bool] = lambda: True
 
     born_at: float = field(default_factory=time.monotonic)
     placed_at: float | None = None  # when it got its devices
     ready_at: float | None = None  # the first time
     healthy_at: float = 0  # the last time
-    lost_at: float | None = None  # when it closed its port or refused the key: it cannot come back
+    lost_at: float | None = None  # when it lost its port or refused the key: it cannot come back
     draining_since: float | None = None
     is_stopping: bool = False
     lifetime_s: int = 0  # its job's time limit
@@ -84,8 +88,9 @@ class Replica:
         return self.state == "ready" and not self._is_doubted and self.is_alive()
 
     @property
-    def authorization(self) -> dict[str, str]:
-        return {"Authorization": f"Bearer {self.key}"} if self.key else {}
+    def headers(self) -> dict[str, str]:
+        key = {"Authorization": f"Bearer {self.key}"} if self.key else {}
+        return key | ({proof.SERVER: self.identity} if self.identity else {})
 
     def doubt(self) -> None:
         """A request has failed there. It gets no more until a later probe has passed."""
@@ -124,28 +129,33 @@ class Replica:
                     await self._probe_now.wait()
 
     async def _probe(self, session: aiohttp.ClientSession) -> bool:
-        async def get(path: str, headers: dict[str, str]) -> tuple[int, bytes]:
+        async def get(path: str) -> tuple[int, bytes]:
             if not self.is_alive():
                 raise ProcessLookupError
             url = f"{self.url}{path}"
-            async with session.get(url, headers=headers, allow_redirects=False) as answer:
+            async with session.get(url, headers=self.headers, allow_redirects=False) as answer:
                 return answer.status, await answer.read()
 
         try:
             async with asyncio.timeout(_SILENT_S):
-                code, body = await get("/health", {})
+                code, body = await get("/health")
                 if code != 200:
                     self.trouble = printable(_decoded(body, _Health, _Health()).reason[:300])
                     return False
                 if not self.models:
-                    code, body = await get("/v1/models", self.authorization)
+                    code, body = await get("/v1/models")
                     self.models = _decoded(body, _Models, _Models([])).data
                 if code != 401:
-                    code, body = await get("/ring/status", self.authorization)
+                    code, body = await get("/ring/status")
         except ProcessLookupError:
             return False
         except TimeoutError:
             self.trouble = f"it has not answered for {_SILENT_S} s"
+            return False
+        except Unproven as error:
+            self.trouble = str(error)
+            if not isinstance(error, Starting):
+                self._give_up()
             return False
         except (aiohttp.ClientError, OSError) as error:
             self.trouble = f"cannot reach {self.url}"
@@ -156,6 +166,11 @@ class Replica:
         if code == 401:
             self.trouble = "it refuses the fleet's key"
             self._give_up()
+            return False
+        served = [each.get("id") for each in self.models]
+        if self.must_serve and not any(name in served for name in self.must_serve):
+            self.models = []
+            self.trouble = printable(f"it serves {str(served)[:200]}, not {self.must_serve[0]!r}")
             return False
         if ring := _decoded(body, RingStatus, None):
             shares = [s.kv_used_bytes / s.kv_bytes for s in ring.stages if s.kv_bytes]

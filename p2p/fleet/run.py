@@ -26,6 +26,8 @@ from p2p.fleet.launchers.slurm import SlurmLauncher
 from p2p.fleet.pool import Pool
 from p2p.fleet.relay import Relay
 from p2p.fleet.replica import Replica
+from p2p.serve.connector import ProvingConnector
+from p2p.serve.gate import Gate
 from p2p.serve.listener import Listener
 from p2p.serve.refusals import KEY_VARIABLE
 
@@ -37,11 +39,10 @@ _LAST_REQUESTS_S = 20  # inside a job, SLURM kills the fleet 30 s after SIGTERM 
 _GIVE_UP_S = 180
 _ECHO_S = 0.5  # `uv run` passes on a signal that its whole group also got
 _CONNECT_S = 10
-_KEEP_ALIVE_S = 2  # shorter than a replica's own, which would close a connection as we reuse it
 
 
-def run(config: Config, home: Home, listener: Listener, key: str) -> None:
-    """Until a signal. The caller holds the fleet's lock. `key` may be empty."""
+def run(config: Config, home: Home, listener: Listener, gate: Gate) -> None:
+    """Until a signal. The caller holds the fleet's lock."""
     before = status.read(home.status_file)
     if (
         before
@@ -54,18 +55,19 @@ def run(config: Config, home: Home, listener: Listener, key: str) -> None:
             f"replicas running. Start and stop it once with `launcher: {before.launcher}`."
         )
     launcher = (LocalLauncher if config.launcher == "local" else SlurmLauncher)(config, home)
-    os.environ[KEY_VARIABLE] = key or home.derived_key()  # for the replicas to inherit
+    [key] = gate.keys or [home.derived_key()]
+    os.environ[KEY_VARIABLE] = key  # for the replicas to inherit
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
 
     async def serve() -> None:
         async with aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_S),
+            connector=ProvingConnector(),
             timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_S),
             cookie_jar=aiohttp.DummyCookieJar(),
             skip_auto_headers=["Accept-Encoding"],
         ) as session:
-            await _Fleet(config, home, launcher, session, before, key).serve(listener)
+            await _Fleet(config, home, launcher, session, before, gate).serve(listener)
 
     uvloop.run(serve())
 
@@ -78,9 +80,9 @@ class _Fleet:
         launcher: Launcher,
         session: aiohttp.ClientSession,
         before: status.Status | None,
-        key: str,
+        gate: Gate,
     ) -> None:
-        self._config, self._home, self._launcher, self._key = config, home, launcher, key
+        self._config, self._home, self._launcher, self._gate = config, home, launcher, gate
         self._pool = Pool(config.requests_per_replica, config.max_queued)
         self._relay, self._journal = Relay(self._pool, session), Journal(before)
         replicas_key = os.environ[KEY_VARIABLE]
@@ -95,7 +97,7 @@ class _Fleet:
 
     async def serve(self, listener: Listener) -> None:
         control, self._url = self._control, f"http://{listener.reachable_place}"
-        front = Front(self._config, self._key, self._pool, self._relay, self._status)
+        front = Front(self._config, self._gate, self._pool, self._relay, self._status)
         runner = web.AppRunner(
             front.app(),
             handler_cancellation=True,
@@ -109,8 +111,11 @@ class _Fleet:
         await control.adopt()
         if not control.launched:  # otherwise they have held their devices since the last run
             self._charged_at = time.time()
+        names = self._config.served_names
         for index, url in enumerate(self._config.replica_urls, 1):
-            control.add(Replica(f"listed{index}", url=url, key=self._key))
+            control.add(
+                Replica(f"listed{index}", url=url, key="".join(self._gate.keys), must_serve=names)
+            )
         try:
             await runner.setup()
             listening = listener.socket.dup()

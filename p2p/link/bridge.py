@@ -5,6 +5,8 @@ stage to be alive.
 """
 
 import asyncio
+import http.client
+import io
 import json
 import logging
 import re
@@ -19,6 +21,7 @@ from urllib.parse import urlsplit
 
 from p2p.link.options import LinkError
 from p2p.link.route import CONNECT_S, END_OF_HEAD, Route
+from p2p.serve.origins import Origins
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +30,7 @@ RESTART_S = 0.5
 CHUNK_BYTES = 256 * 1024
 # Other users of this host can reach the port, and must get nothing from it but the relay.
 _RELAY_REQUEST = re.compile(rb"GET /(relay|ping)(\?[!-~]*)? HTTP/1\.1")
+_FORBIDDEN = b"HTTP/1.1 403 Forbidden\r\nContent-Length: 0\r\nConnection: close" + END_OF_HEAD
 
 
 class Bridge:
@@ -88,13 +92,15 @@ class _Server:
         try:
             head = await asyncio.wait_for(reader.readuntil(END_OF_HEAD), CONNECT_S)
             request, *headers = head.removesuffix(END_OF_HEAD).split(b"\r\n")
-            if self._clients <= MAX_CLIENTS and _RELAY_REQUEST.fullmatch(request):
+            if Origins().objection(http.client.parse_headers(io.BytesIO(b"\r\n".join(headers)))):
+                writer.write(_FORBIDDEN)
+            elif self._clients <= MAX_CLIENTS and _RELAY_REQUEST.fullmatch(request):
                 await self._pass_on(request, headers, reader, writer)
         except LinkError as error:
             if str(error) != self._trouble:
                 self._trouble = str(error)
                 print(error, flush=True)
-        except (OSError, EOFError, asyncio.LimitOverrunError):
+        except (OSError, EOFError, asyncio.LimitOverrunError, http.client.HTTPException):
             pass
         finally:
             self._clients -= 1

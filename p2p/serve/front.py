@@ -16,6 +16,7 @@ from multiprocessing.connection import Connection
 from typing import Any, Self
 
 from p2p.errors import P2PError
+from p2p.serve.gate import Gate
 
 _LAST_WORDS_S = 2
 
@@ -28,7 +29,7 @@ class Start:
     log_level: str | None
     parent: int
     socket_fd: int | None = None
-    keys: list[str] = field(default_factory=list, repr=False)
+    gate: Gate = field(default_factory=Gate)
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ class Connect:
 
     config: bytes
     model: str
+    fingerprint: str | None
     input_address: str
     output_address: str
     most_queued: int

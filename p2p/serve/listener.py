@@ -1,15 +1,18 @@
 """The server's socket. It opens before anything loads, so that a busy port shows at once."""
 
+import http.client
+import io
 import ipaddress
-import json
 import select
 import socket
 import threading
 from contextlib import suppress
+from http import HTTPStatus
 from typing import Self
 
 from p2p.errors import P2PError
 from p2p.serve import refusals
+from p2p.serve.origins import Origins
 
 _BACKLOG = 2048
 _LOOK_S = 0.05
@@ -19,7 +22,8 @@ _CLIENT_S = 0.2
 class Listener:
     """Answers every request with 503, until it is handed over."""
 
-    def __init__(self, host: str, port: int) -> None:
+    def __init__(self, host: str, port: int, origins: Origins) -> None:
+        self._origins = origins
         try:
             family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
             self.socket = socket.create_server(address[:2], family=family, backlog=_BACKLOG)
@@ -55,19 +59,31 @@ class Listener:
         self.socket.close()
 
     def _turn_away(self) -> None:
-        body = json.dumps({"status": "starting"} | refusals.body(503, "the server is starting."))
-        response = (
-            f"HTTP/1.1 503 Service Unavailable\r\nRetry-After: {refusals.RETRY_AFTER_S}\r\n"
-            f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n"
-            f"Connection: close\r\n\r\n{body}"
-        ).encode()
         while not self._handed_over.is_set():
             if select.select([self.socket], [], [], _LOOK_S)[0]:
-                with suppress(OSError), self.socket.accept()[0] as client:
+                with (
+                    suppress(OSError, http.client.HTTPException),
+                    self.socket.accept()[0] as client,
+                ):
                     client.settimeout(_CLIENT_S)
-                    client.recv(1 << 16)
-                    client.sendall(response)
+                    client.sendall(self._response(client.recv(1 << 16)))
                     client.recv(1 << 20)  # closing on an unread body would reset the connection
+
+    def _response(self, request: bytes) -> bytes:
+        asked = http.client.parse_headers(io.BytesIO(request.partition(b"\n")[2]))
+        if objection := self._origins.objection(asked):
+            status, body, headers = refusals.error(403, objection)
+        elif request.startswith(b"OPTIONS "):
+            status, body, headers = refusals.Answer(200, b"", {})
+        else:
+            status, body, headers = refusals.error(
+                503, "the server is starting.", status="starting"
+            )
+        headers |= self._origins.cors(asked)
+        headers |= {"Content-Length": str(len(body)), "Connection": "close"}
+        lines = [f"HTTP/1.1 {status} {HTTPStatus(status).phrase}"]
+        lines += [f"{name}: {value}" for name, value in headers.items()]
+        return "\r\n".join([*lines, "", ""]).encode() + body
 
     def __enter__(self) -> Self:
         return self

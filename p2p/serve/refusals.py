@@ -1,45 +1,36 @@
-"""What a server and a fleet both turn away, and in which words."""
+"""The words in which a server and a fleet turn a request away."""
 
-import hmac
-import os
-from collections.abc import Sequence
-from typing import Any
-
-from p2p.settings_files import read_dotenv
+import json
+from typing import Any, NamedTuple
 
 KEY_VARIABLE = "VLLM_API_KEY"
 RETRY_AFTER_S = 5
 MAX_BODY_BYTES = 32 * 2**20
+BROKEN_WAIT_S = 10  # how long a new request waits for a broken ring
 
 NO_KEY = "send this server's API key as `Authorization: Bearer KEY`."
 NO_POOLING = "this server generates text. It has no embeddings or scores."
 TOO_LARGE = f"a request may be {MAX_BODY_BYTES // 2**20} MiB long at most."
 
-_POOLING = ("embeddings", "embed", "pooling", "classify", "score", "rerank")
-_KINDS = {401: "AuthenticationError", 404: "NotFoundError", 502: "BadGateway"}
+_KINDS = {
+    401: "AuthenticationError",
+    403: "PermissionDeniedError",
+    404: "NotFoundError",
+    502: "BadGateway",
+}
 
 
-def configured_key() -> str:
-    """From the environment, or else from `.env`. Empty if neither has one."""
-    return (os.environ.get(KEY_VARIABLE) or read_dotenv().get(KEY_VARIABLE) or "").strip()
+class Answer(NamedTuple):
+    status: int
+    body: bytes
+    headers: dict[str, str]
 
 
-def has_key(authorization: str | None, keys: Sequence[str], encoding: str = "latin-1") -> bool:
-    """`encoding` is the one by which the HTTP server made text of the header."""
-    scheme, _, given = (authorization or "").partition(" ")
-    sent = given.encode(encoding, "surrogateescape")
-    matches = [hmac.compare_digest(sent, key.encode()) for key in keys]
-    return not keys or (scheme.lower() == "bearer" and any(matches))
+def as_json(status: int, value: dict[str, Any]) -> Answer:
+    retry = {"Retry-After": str(RETRY_AFTER_S)} if status == 503 else {}
+    return Answer(status, json.dumps(value).encode(), {"Content-Type": "application/json"} | retry)
 
 
-def is_pooling(path: str) -> bool:
-    return path.rpartition("/")[2] in _POOLING
-
-
-def body(code: int, message: str) -> dict[str, Any]:
-    kind = _KINDS.get(code, "BadRequestError" if code < 500 else "ServiceUnavailable")
-    return {"error": {"message": message, "type": kind, "code": code}}
-
-
-def headers(code: int) -> dict[str, str]:
-    return {"Retry-After": str(RETRY_AFTER_S)} if code == 503 else {}
+def error(status: int, message: str, /, **more: Any) -> Answer:
+    kind = _KINDS.get(status, "BadRequestError" if status < 500 else "ServiceUnavailable")
+    return as_json(status, more | {"error": {"message": message, "type": kind, "code": status}})

@@ -17,6 +17,7 @@ from tests.support.ranks import Ranks
 from tests.support.serving import Server, eventually
 
 KEY = "a-key-for-the-fleet"
+FRIEND = "https://friend.test"
 WITH_STAND_INS = Path(__file__).with_name("with_stand_ins.py")
 
 
@@ -40,7 +41,7 @@ class Fleets(Ranks):
     def launch(self, path, key=KEY, env=None, script=WITH_STAND_INS):
         env = {"STAND_IN": self.folder, "VLLM_API_KEY": key or ""} | (env or {})
         env |= {name: os.environ[name] for name in os.environ.keys() & {"SLURM_CONF"}}
-        words = ["fleet", "--config", path, "--port", 0]
+        words = ["fleet", "--config", path, "--port", 0, "--allowed-origins", FRIEND]
         return self.start(*words, script=script, env=env, cold=True)
 
     def serve(self, file="fleet.yaml", key=KEY, env=None, script=WITH_STAND_INS, **config):

@@ -1,4 +1,4 @@
-"""`p2p serve` with no model. It needs only the standard library, so that it starts at once.
+"""`p2p serve` with no model. It imports next to nothing, so that it starts at once.
 
 Files in the folder that STAND_IN names steer it. It notes what it does in `seen` there.
 
@@ -14,6 +14,7 @@ A prompt that starts with one of these words asks for more:
     after GATE           the second does
     linger               the stream stays open after its last event
     poison               the replica dies
+    busy NAME            that replica answers with a 503, as one whose ring has just broken
     fail NAME            that replica answers with a 500
 """
 
@@ -22,10 +23,15 @@ import json
 import os
 import select
 import signal
+import socket
 import subprocess
 import sys
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+
+sys.path.append(str(Path(__file__).parents[2]))
+from p2p.serve import proof
+from p2p.serve.gate import Gate
 
 parser = argparse.ArgumentParser()
 for flag in ("--model", "--host", "--port", "--url-file"):
@@ -33,6 +39,7 @@ for flag in ("--model", "--host", "--port", "--url-file"):
 args, _ = parser.parse_known_args()
 FOLDER, NAME = Path(os.environ["STAND_IN"]), Path(args.url_file).parent.name
 KEY = os.environ.get("VLLM_API_KEY")
+GATE = Gate(keys=[KEY] if KEY else [], identity=proof.identity(Path(args.url_file).parent))
 
 
 def has(name):
@@ -63,17 +70,22 @@ class Handler(BaseHTTPRequestHandler):
         self.wfile.write(f"{len(text.encode()):x}\r\n{text}\r\n".encode())
 
     def is_stranger(self):
-        if stranger := KEY and self.headers["Authorization"] != f"Bearer {KEY}":
-            self.reply(401, {})
-        return stranger
+        address = self.connection.getsockname()
+        if answer := GATE.answer(self.command, self.path, self.headers, address):
+            self.send_response(answer.status)
+            for name, value in (answer.headers | {"Content-Length": len(answer.body)}).items():
+                self.send_header(name, value)
+            self.end_headers()
+            self.wfile.write(answer.body)
+        return answer
 
     def do_GET(self):
+        if self.is_stranger():
+            return
         if self.path == "/health":
             if has(f"broken-{NAME}"):
                 return self.reply(503, {"status": "broken", "reason": "rank 1 is gone."})
             return self.reply(503 if has("loading") else 200, {})
-        if self.is_stranger():
-            return
         if self.path == "/v1/models":
             return self.reply(200, {"data": [{"id": args.model, "max_model_len": 512}]})
         used = round(100 * float((has("kv") and (FOLDER / "kv").read_text()) or 0))
@@ -101,6 +113,8 @@ class Handler(BaseHTTPRequestHandler):
             said = {"text": text, "message": {"role": "assistant", "content": text}}
             return {"choices": [{"index": 0, "finish_reason": "stop", "token_ids": [1]} | said]}
 
+        if word == "busy" and rest in (NAME, "everywhere"):
+            return self.reply(503, {"error": {"message": "the ring is broken", "code": 503}})
         if asked.get("stream"):
             self.send_response(200)
             self.send_header("Content-Type", "text/event-stream")
@@ -125,6 +139,7 @@ class Server(ThreadingHTTPServer):
     request_queue_size = 256
 
     def server_bind(self):
+        self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         self.socket.bind(self.server_address)  # without looking up a name
 
     def handle_error(self, *_):

@@ -12,6 +12,7 @@ import pytest
 
 from p2p.cli.main import main
 from tests.fleet.fleets import KEY, WITH_STAND_INS, is_running
+from tests.serve.ports import forwarding
 from tests.support.prometheus import MONITORING, running_prometheus
 from tests.support.serving import eventually
 
@@ -202,29 +203,74 @@ def test_a_batch_wakes_a_fleet_at_zero_and_loses_no_row_to_a_crash(fleets, tmp_p
     assert sorted(s["prompt"] for s in fleets.seen("asked")) == sorted(r["prompt"] for r in rows)
 
 
+def test_while_its_only_ring_is_broken_it_says_why_and_a_batch_waits(fleets, tmp_path):
+    fleet = fleets.serve(min_replicas=1)
+    fleet.wait_for(r1="ready")
+    fleets.touch("broken-r1")
+    fleet.wait_for(r1="broken")
+    (tmp_path / "rows.jsonl").write_text('{"id": 1, "prompt": "a row"}\n')
+    words = ["--input", "rows.jsonl", "--model", "tiny", "--output-dir", "out"]
+    words += ["--base-url", f"{fleet.url}/v1", "--max-retries", 0]
+    batch = fleets.start("batch", "run", *words, script=None, env={"VLLM_API_KEY": KEY})
+    with pytest.raises(openai.InternalServerError, match="r1 is broken: rank 1 is gone") as caught:
+        fleet.ask()
+    assert (caught.value.status_code, caught.value.response.headers["Retry-After"]) == (503, "1")
+    fleet.wait_until(lambda: fleet.metric("requests_total", outcome="refused") >= 2)
+    fleets.remove("broken-r1")
+    batch.succeeds()
+    assert "r1 says hi" in (tmp_path / "out/results.jsonl").read_text()
+
+
+def test_a_replica_with_the_weights_of_before_is_not_adopted(fleets, tmp_path):
+    (tmp_path / "tuned").mkdir()
+    for name in ("config.json", "model.safetensors"):
+        fleets.touch(f"tuned/{name}", "old")
+    config = {"model": str(tmp_path / "tuned"), "min_replicas": 1}
+    fleet = fleets.serve(**config)
+    fleet.wait_for(r1="ready")
+    fleet.kill()
+    fleets.touch("tuned/model.safetensors", "new")
+    assert fleets.serve(**config).ask() == "r2 says hi"
+    eventually(lambda: not is_running(fleets.started("r1")["pid"]))
+
+
+def test_a_stranger_on_a_dead_replicas_port_gets_neither_key_nor_prompt(fleets, tmp_path):
+    dead, live = by_hand(fleets, "dead"), by_hand(fleets, "live")
+    urls = [fleets.started(name)["url"] for name in ("dead", "live")]
+    fleet = fleets.serve(replica_urls=urls, max_replicas=0)
+    fleet.wait_for(listed1="ready", listed2="ready")
+    dead.stop()
+    with forwarding(httpx2.URL(urls[0]).port, httpx2.URL(urls[1]).port) as stranger:
+        fleet.wait_until(lambda: "cannot prove" in fleet.status().replicas[0].note)
+        assert {fleet.ask("a private matter") for _ in range(4)} == {"live says hi"}
+    assert stranger.heard and live.process.poll() is None
+    assert KEY.encode() not in stranger.heard and b"private" not in stranger.heard
+
+
+def by_hand(fleets, name, key=KEY, model="tiny"):
+    (fleets.folder / name).mkdir()
+    words = [f"--model={model}", "--host=127.0.0.1", "--port=0"]
+    words.append(f"--url-file={fleets.folder / name}/url")
+    env = {"STAND_IN": fleets.folder, "VLLM_API_KEY": key}
+    return fleets.start(*words, script=WITH_STAND_INS.with_name("stand_in.py"), env=env)
+
+
 def test_listed_replicas_serve_first_and_are_left_running(fleets, tmp_path):
-    by_hand = {}
-    for name, key in (("mine", KEY), ("theirs", "another key")):
-        (tmp_path / name).mkdir()
-        words = [
-            "--model=tiny",
-            "--host=127.0.0.1",
-            "--port=0",
-            f"--url-file={tmp_path / name}/url",
-        ]
-        env = {"STAND_IN": tmp_path, "VLLM_API_KEY": key}
-        by_hand[name] = fleets.start(
-            *words, script=WITH_STAND_INS.with_name("stand_in.py"), env=env
-        )
-    urls = [fleets.started(name)["url"] + "/v1/" for name in by_hand]
+    listed = {
+        "mine": by_hand(fleets, "mine"),
+        "theirs": by_hand(fleets, "theirs", key="another key"),
+        "other": by_hand(fleets, "other", model="huge"),
+    }
+    urls = [fleets.started(name)["url"] + "/v1/" for name in listed]
     fleet = fleets.serve(replica_urls=urls, **QUICK)
-    fleet.process.wait_for("listed2 takes no requests: it refuses the fleet's key")
-    fleet.wait_for(listed1="ready", listed2="broken")
+    fleet.process.wait_for("cannot prove that it is our server, with our key")
+    fleet.process.wait_for("listed3 takes no requests: it serves ['huge'], not 'tiny'")
+    fleet.wait_for(listed1="ready", listed2="broken", listed3="broken")
     assert fleet.ask() == "mine says hi" and fleet.metric("replicas_wanted") == 0
 
     fleets.touch("broken-mine")
     assert fleet.ask() == "r1 says hi"
     fleets.remove("broken-mine")
-    fleet.wait_for(listed1="ready", listed2="broken")
+    fleet.wait_for(listed1="ready", listed2="broken", listed3="broken")
     fleet.stop()
-    assert all(each.process.poll() is None for each in by_hand.values())
+    assert all(each.process.poll() is None for each in listed.values())

@@ -10,7 +10,7 @@ import openai
 import pytest
 
 from p2p.serve.refusals import MAX_BODY_BYTES
-from tests.fleet.fleets import Fleets
+from tests.fleet.fleets import FRIEND, Fleets
 from tests.support.serving import eventually
 
 
@@ -95,6 +95,52 @@ def test_strangers_and_bad_requests_are_refused_before_any_replica_sees_them(two
     assert httpx2.get(f"{url}/v1/models", trust_env=False).status_code == 401
 
 
+def test_only_an_allowed_site_may_call_the_fleet_or_lend_it_a_name(two):
+    fleets, fleet = two
+
+    def ask(method="POST", **headers):
+        headers["Authorization"] = f"Bearer {fleet.key}"
+        body = {"prompt": str(headers), "stream": True}
+        return fleet.request(method, "/v1/completions", json=body, headers=headers)
+
+    before = fleets.seen("asked")
+    for method in ("POST", "OPTIONS"):
+        for refused in (ask(method, Host="other.test"), ask(method, Origin="https://other.test")):
+            assert refused.status_code == 403 and "--allowed-origins" in refused.text
+            assert "Access-Control-Allow-Origin" not in refused.headers
+    assert fleets.seen("asked") == before
+
+    asking = {"Origin": FRIEND, "Access-Control-Request-Headers": "authorization"}
+    preflight = fleet.request("OPTIONS", "/v1/completions", headers=asking)
+    assert preflight.is_success
+    assert preflight.headers["Access-Control-Allow-Headers"] == "authorization"
+    answer, keyless = ask(Origin=FRIEND), fleet.request("GET", "/v1/models", headers=asking)
+    assert "says hi" in answer.text and keyless.status_code == 401
+    for each in (preflight, answer, keyless):
+        assert each.headers["Access-Control-Allow-Origin"] == FRIEND
+    assert "says hi" in ask(Host="friend.test").text
+
+
+def test_a_stream_with_no_token_yet_gets_its_replicas_comments(two):
+    fleets, fleet = two
+    asked = {"json": {"prompt": "before comment", "stream": True}, "trust_env": False}
+    asked["headers"] = {"Authorization": f"Bearer {fleet.key}"}
+    with httpx2.stream("POST", f"{fleet.url}/v1/completions", **asked, timeout=60) as answer:
+        lines = answer.iter_lines()
+        assert next(lines) == ": keep-alive"
+        fleets.touch("comment")
+        assert "data: [DONE]" in list(lines)
+
+
+def test_a_503_of_one_replica_is_tried_elsewhere_and_one_of_all_is_passed_on(two):
+    _, fleet = two
+    first, second = fleet.states()
+    assert fleet.ask(f"busy {first}") == f"{second} says hi"
+    with pytest.raises(openai.InternalServerError, match="the ring is broken") as caught:
+        fleet.ask("busy everywhere")
+    assert caught.value.status_code == 503
+
+
 @pytest.mark.parametrize(
     ("prompt", "stream"), [("before", False), ("before", True), ("after", True)]
 )
@@ -103,7 +149,9 @@ def test_a_client_that_hangs_up_ends_its_request_at_the_replica(two, prompt, str
     hung_up, prompt = len(fleets.seen("hung up")), f"{prompt} never-{stream}"
     body = f'{{"prompt": "{prompt}", "stream": {str(stream).lower()}}}'
     with socket.create_connection(("127.0.0.1", httpx2.URL(fleet.url).port)) as client:
-        head = f"Host: x\r\nAuthorization: Bearer {fleet.key}\r\nContent-Length: {len(body)}"
+        head = (
+            f"Host: localhost\r\nAuthorization: Bearer {fleet.key}\r\nContent-Length: {len(body)}"
+        )
         client.sendall(f"POST /v1/completions HTTP/1.1\r\n{head}\r\n\r\n{body}".encode())
         holder(fleets, prompt)
     fleet.wait_until(lambda: len(fleets.seen("hung up")) == hung_up + 1)

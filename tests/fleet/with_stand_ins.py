@@ -8,6 +8,7 @@ from p2p.cluster import replica
 from p2p.fleet import control, run, scaling
 from p2p.fleet import replica as probes
 from p2p.fleet.launchers import local, slurm
+from p2p.serve import refusals
 
 replica.P2P = (sys.executable, "-I", "-S", str(Path(__file__).with_name("stand_in.py")))
 run._STEP_S, run._SAVE_EVERY_S = 0.05, 0.1
@@ -16,4 +17,5 @@ control._LAST_WORDS_S, control._STEADY_S = 1.5, 0.5
 scaling._FIRST_BACKOFF_S = 0.5
 local._KILL_AFTER_S = 0.5
 slurm.SlurmLauncher.look_every_s = 0.3
+refusals.BROKEN_WAIT_S, refusals.RETRY_AFTER_S = 2, 1
 program()

@@ -12,6 +12,7 @@ def server(tmp_path_factory, smol):
     with Ranks(tmp_path_factory.mktemp("server")) as ranks:
         ring = {"WORLD_SIZE": 2, "P2P_RENDEZVOUS": ranks.folder / "meeting"}
         ours = ["--dtype", "float32", "--max-model-len", 1024, "--port", 0, "--api-key", KEY]
+        ours += ["--allowed-origins", '["http://friend.test"]']
         vllms = ["--served-model-name", "smol", "--max-logprobs", 7]
         vllms += ["--enable-auto-tool-choice", "--tool-call-parser", "hermes"]
         vllms += ["--structured-outputs-config.backend", "xgrammar"]

@@ -35,6 +35,9 @@ def test_it_answers_503_while_it_waits_and_warns_if_open_to_all(serve, tmp_path,
     run.wait_for("waiting for rank 1")
     answer = httpx2.get("http://127.0.0.1:8000/health", trust_env=False)
     assert (answer.status_code, answer.json()["status"]) == (503, "starting")
+    for foreign in ({"Host": "other.test"}, {"Origin": "https://other.test"}):
+        answer = httpx2.get("http://127.0.0.1:8000/health", headers=foreign, trust_env=False)
+        assert answer.status_code == 403
     assert ("anyone who can reach 0.0.0.0:8000" in run.log) == (key is None)
 
 
@@ -55,8 +58,10 @@ def test_vllms_flags_that_are_misspelt_or_cannot_work_are_refused(serve, flags, 
 @pytest.mark.slow
 def test_one_stage_serves_and_open_streams_get_an_error_when_it_is_stopped(serve, tmp_path):
     model = checkpoints.build("llama", tmp_path / "llama")
-    run = serve("--model", model, "--port", 0, "--drain-timeout", 0, "--max-num-seqs", 1)
-    server = Server(run)
+    (too_long_for_a_socket := tmp_path / ("x" * 109)).mkdir()
+    flags = ["--model", model, "--port", 0, "--drain-timeout", 0, "--max-num-seqs", 1]
+    server = Server(run := serve(*flags, TMPDIR=too_long_for_a_socket))
+    assert server.request("GET", "/v1/models", headers={"Host": "other.test"}).status_code == 403
     assert server.model == str(model)
     assert len(server.stream("the rain", 5).whole()) == 5
     eventually(lambda: server.status()["stages"][0]["busy_s"] > 0)

@@ -93,6 +93,15 @@ def test_a_json_schema_is_obeyed(server):
         jsonschema.validate(json.loads(choice.message.content), SCHEMA)
 
 
+def test_guided_choice_is_obeyed_as_it_was_by_earlier_vllms(server):
+    answer = chat(server, extra_body={"guided_choice": ["red", "blue"]})
+    assert answer.choices[0].message.content in ("red", "blue")
+    assert answer.system_fingerprint.startswith("p2p-")
+    for bad in ({"guided_regex": 5}, {"guided_regex": "a", "guided_choice": ["b"]}):
+        with pytest.raises(openai.BadRequestError, match="guided_"):
+            complete(server, "a", extra_body=bad)
+
+
 def test_a_forced_tool_call_has_valid_arguments(server):
     tool = {"type": "function", "function": {"name": "visit", "parameters": SCHEMA, "strict": True}}
     forced = {"type": "function", "function": {"name": "visit"}}
@@ -145,6 +154,13 @@ def test_images_embeddings_and_adapters_are_refused(server):
 def test_the_key_guards_every_route_that_reads_or_runs_anything(server, path, headers):
     answer = server.request("POST", path, headers=headers, json={"prompt": "rain"})
     assert answer.status_code == 401
+
+
+@pytest.mark.parametrize("foreign", [{"Host": "other.test"}, {"Origin": "https://other.test"}])
+def test_even_a_preflight_is_refused_to_a_foreign_name_or_site(server, foreign):
+    asking = {"Origin": "http://friend.test", "Access-Control-Request-Method": "POST"}
+    assert server.request("OPTIONS", "/v1/completions", headers=asking).status_code == 200
+    assert server.request("OPTIONS", "/v1/completions", headers=asking | foreign).status_code == 403
 
 
 @pytest.mark.parametrize("in_chunks", [False, True])

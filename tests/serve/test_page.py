@@ -4,6 +4,7 @@ import socket
 import threading
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from urllib.parse import urlsplit
 
 import pytest
 import uvicorn
@@ -204,6 +205,25 @@ def test_a_chat_stays_text_keeps_its_history_and_shows_failures(browser, show):
     browser.one("#clear").click()
     ask(browser, "again")
     assert len(ring.chats[-1]["messages"]) == 1
+
+
+def test_in_a_browser_only_an_allowed_site_can_use_a_real_ring(server):
+    script = """const [url, key, done] = arguments;
+        const headers = {Authorization: `Bearer ${key}`, "Content-Type": "application/json"};
+        fetch(url, {method: "POST", headers, body: '{"prompt": "a", "max_tokens": 1}'})
+            .then((answer) => done(answer.status), () => done("blocked"))"""
+    ours = server.url.removeprefix("http://")
+    with behind_a_proxy(FastAPI()) as empty_page:
+        names = f"MAP rebound.test {ours}, MAP *.test {urlsplit(empty_page).netloc}"
+        with running_browser(f"--host-resolver-rules={names}") as browser:
+            for site, url, outcome in [
+                ("friend.test", server.url, 200),
+                ("other.test", server.url, "blocked"),
+                ("rebound.test", "", 403),
+            ]:
+                browser.get(f"http://{site}/ring")
+                asked = f"{url}/v1/completions", server.key
+                assert browser.execute_async_script(script, *asked) == outcome
 
 
 def test_a_real_ring_asks_for_its_key_is_drawn_and_answers(browser, server):

@@ -162,15 +162,13 @@ def test_a_link_that_is_silent_for_30_s_is_reported_and_then_every_stream_goes_o
     assert ring.loads() == [1, 1, 1]
 
 
-def test_a_stopped_stage_is_missed_at_once_and_requests_queue_up_to_the_limit(ring, tmp_path):
+def test_a_stopped_stage_is_missed_at_once_and_new_requests_are_told_why(ring, tmp_path):
     ring.stages[1].process.terminate()
     assert "rank 1 was interrupted" in ring.wait_until_broken()["reason"]
-    streams = [ring.server.stream(PROMPTS[0], TOKENS) for _ in range(QUEUE + 2)]
-    eventually(lambda: sum(not stream.is_open for stream in streams) == 2)
-    for stream in [stream for stream in streams if not stream.is_open]:
-        assert stream.error.status_code == 503
-        assert stream.error.response.headers["Retry-After"] == "5"
-        streams.remove(stream)
+    for refused in [ring.server.stream(PROMPTS[0], TOKENS) for _ in range(QUEUE + 2)]:
+        assert refused.wait().error.status_code == 503
+        assert refused.error.response.headers["Retry-After"] == "5"
+        assert "the ring is broken: rank 1 was interrupted" in refused.error.message
 
     # Newcomers that do not fit are turned away, and cost the ring nothing.
     tuned = shutil.copytree(ring.model, tmp_path / "tuned")
@@ -178,11 +176,12 @@ def test_a_stopped_stage_is_missed_at_once_and_requests_queue_up_to_the_limit(ri
     save_file(tensors, tuned / "model.safetensors", metadata={"format": "pt"})
     assert "fingerprint" in ring.start(1, "--model", tuned).fails()
     assert "WORLD_SIZE differs" in ring.start(1, "--world-size", 4).fails()
-    small = ring.start(1, "--engine-arg", "kv_cache_memory_bytes=4000000")
-    assert "the new rank 1 has room for" in small.fails()
+    small = ring.start(1, "--engine-arg", "kv_cache_memory_bytes=100000")
+    assert "rank 1 has room for" in small.fails()
 
     ring.replace(1)
-    assert [stream.whole() for stream in streams] == [expected(ring.model, PROMPTS[0])] * QUEUE
+    eventually(lambda: ring.server.health().status_code == 200)
+    ring.assert_right(ring.streams())
     assert ring.loads() == [1, 1, 1]
 
 

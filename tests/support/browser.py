@@ -49,14 +49,14 @@ class Browser(webdriver.Chrome):
 
 
 @contextmanager
-def running_browser():
+def running_browser(*flags):
     program, driver = shutil.which("chromium"), shutil.which("chromedriver")
     assert program and driver, "Chromium is missing: apt install chromium chromium-driver"
     options = webdriver.ChromeOptions()
     options.binary_location = program
     options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
     # Chromium's sandbox does not start as root.
-    for flag in [*FLAGS, *(["--no-sandbox"] if os.geteuid() == 0 else [])]:
+    for flag in [*FLAGS, *flags, *(["--no-sandbox"] if os.geteuid() == 0 else [])]:
         options.add_argument(flag)
     # Given the driver's path, Selenium downloads nothing.
     with Browser(options, webdriver.ChromeService(driver)) as browser:
