@@ -23,7 +23,6 @@ MAX_RESPONSE_BYTES = 256 * 2**20
 _MAX_MESSAGE = 1000
 _CONNECT_S = 30
 _HEALTH_S = 30
-_KEEP_ALIVE_S = 2  # below uvicorn's 5, so that no request meets a closing connection
 
 
 class Verdict(Enum):
@@ -57,7 +56,7 @@ class Client:
         if self._server.key:
             headers["Authorization"] = f"Bearer {self._server.key}"
         self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_S),
+            connector=self._server.connector(),
             timeout=aiohttp.ClientTimeout(total=None, sock_connect=_CONNECT_S),
             headers=headers,
             cookie_jar=aiohttp.DummyCookieJar(),
@@ -87,7 +86,10 @@ class Client:
             for url in (f"{self._root}/health", f"{self._server.base_url}/models"):
                 async with asyncio.timeout(_HEALTH_S), self._request("GET", url) as response:
                     if response.status >= 500:
-                        return f"{url} answers {response.status}"
+                        why = _message(_parsed(await _read(response) or b""))
+                        return self._clean(
+                            f"{url} answers {response.status}{f': {why}' * bool(why)}"
+                        )
                     if response.status == 200:
                         break
         except (aiohttp.ClientError, OSError) as error:
@@ -209,7 +211,7 @@ def _flaw(body: Any) -> str | None:
 
 
 def _message(body: Any) -> str | None:
-    for key in ("error", "message", "detail"):
+    for key in ("error", "message", "detail", "reason"):
         if isinstance(body, dict) and body.get(key):
             return _message(body[key]) or str(body[key])
     return None

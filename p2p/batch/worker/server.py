@@ -17,10 +17,11 @@ from urllib.parse import urlsplit
 
 from p2p.batch.job import Job
 from p2p.batch.worker import guard
-from p2p.batch.worker.disk import cannot_write
 from p2p.cluster import replica
 from p2p.data.escaping import printable
+from p2p.data.results.disk import cannot_write
 from p2p.errors import P2PError
+from p2p.serve.connector import Connector, OwnerConnector, ProvingConnector
 from p2p.settings_files import read_dotenv
 
 _KEY_VARIABLES = ("VLLM_API_KEY", "OPENAI_API_KEY")
@@ -70,21 +71,22 @@ class Server:
         self._env["VLLM_API_KEY"] = self.key
 
     def _plan_other(self) -> None:
-        url, names = self._how.base_url, {}
+        url = self._how.base_url
         if self._how.command:
             line = _unescaped(self._how.command).strip()
             node = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
             names = {"MASTER_NODE": node, "SERVER_PORT": str(_free_port())}
+            names["IH_PORT"] = names["SERVER_PORT"]  # as inference-hive calls it
             outside_slurm = {"SLURM_NODEID": "0", "SLURM_JOB_NUM_NODES": "1"}
             self._env = outside_slurm | self._env | names
             self._command = replica.on_every_node(["bash", "-c", line], self._how.nodes)
-            if not url and "SERVER_PORT" not in line:
+            if not url and not re.search("SERVER_PORT|IH_PORT", line):
                 raise P2PError(
                     "where will the server command listen? Give its base URL, or have it use the "
                     "port in $SERVER_PORT."
                 )
         url = _unescaped(url or "http://127.0.0.1:$SERVER_PORT")
-        self._base_url = _checked_url(Template(url).safe_substitute(names))
+        self._base_url = _checked_url(Template(url).safe_substitute(self._env))
 
     @property
     def base_url(self) -> str | None:
@@ -101,6 +103,12 @@ class Server:
         given = self._how.flag("max-num-seqs") or ""
         running = int(given) if given.isdecimal() else 0
         return running + min(max(running, 32), _QUEUE) if running else _QUEUE
+
+    def connector(self) -> Connector:
+        """Another program can take the port of a server that has died, or has yet to open it."""
+        if self.is_own:
+            return ProvingConnector()
+        return OwnerConnector() if self._how.command else Connector()
 
     def redacted(self, text: str) -> str:
         for secret in self._secrets:

@@ -1,6 +1,7 @@
 """A server that the worker starts."""
 
 import json
+import os
 import signal
 from pathlib import Path
 
@@ -8,6 +9,12 @@ import psutil
 import pytest
 
 from p2p.batch.worker import guard
+from p2p.batch.worker.server import Server
+from p2p.cli.main import main
+from p2p.cluster import replica
+from p2p.data.results import model
+from p2p.data.results.origin import Origin
+from p2p.serve import connector
 from tests.batch.worker.rig import STAND_IN, numbered
 from tests.support import checkpoints
 from tests.support.ranks import Ranks
@@ -29,20 +36,28 @@ def test_a_server_that_dies_leaves_rows_unfinished_and_says_why(rig, monkeypatch
     monkeypatch.setenv("VLLM_API_KEY", "a-secret-api-key")
     ids, log = rig.write(numbered(20)), rig.out / "server.log"
     shows = 'echo "$HF_TOKEN $VLLM_API_KEY [\\$MASTER_NODE] \\${SLURM_NODEID}"'
-    dying = f"{shows}; {STAND_IN} --die-after 8 || (echo bye; exit 3)"
+    once = "$(test -e once || { touch once; echo --die-after 8; })"
+    dying = f"{shows}; {STAND_IN} {once} || (echo bye; exit 3)"
     said = rig.batch("--server-command", dying, "--server-log", log, "--max-connections", 1, code=1)
     assert "exit code 3: RuntimeError: the stand-in ran out of memory" in said
     assert (rig.progress().state, rig.progress().succeeded) == ("crashed", 8)
     assert rig.progress().failed == 0
     assert log.read_text().startswith("[secret] [secret] [") and "[]" not in log.read_text()
 
-    rig.batch("--server-command", f"{STAND_IN} &")
+    rig.batch("--server-command", dying)
     assert rig.ids() == ids
     assert not any(
         b"secret_" in p.read_bytes() or b"secret-" in p.read_bytes()
         for p in rig.out.rglob("*")
         if p.is_file()
     )
+
+
+def test_a_command_may_leave_its_server_in_the_background_on_inference_hives_port(rig):
+    ids = rig.write(numbered(2))
+    command = STAND_IN.replace("SERVER_PORT", "IH_PORT") + " &"
+    rig.batch("--server-command", command, "--base-url", "http://localhost:${IH_PORT}/v1")
+    assert rig.ids() == ids
 
 
 def test_a_command_that_cannot_start_is_reported_at_once(rig):
@@ -82,16 +97,35 @@ def test_a_neighbours_server_on_the_same_port_is_not_used(rig, monkeypatch):
     assert "$SERVER_PORT" in said and rig.server.seen == []
 
 
+def test_another_users_program_on_the_servers_port_gets_no_request(rig, monkeypatch):
+    monkeypatch.setattr(Server, "wait_for_port", lambda _: None)  # it comes while ours loads
+    monkeypatch.setattr(connector, "_OWNERS", {os.getuid() + 1})
+    rig.write(numbered(1))
+    command = ["--server-command", "sleep 60", "--base-url", rig.server.base_url]
+    assert "another user's program" in rig.batch(*command, "--health-wait", 0.3, code=1)
+    assert rig.server.seen == []
+
+
+def test_a_program_on_the_port_of_the_workers_own_server_gets_no_request(rig, monkeypatch):
+    monkeypatch.setattr(model, "of_pipeline", lambda _: Origin())
+    monkeypatch.setattr(replica, "serve_command", lambda *_: ["sleep", "60"])
+    monkeypatch.setattr(replica, "url", lambda _: rig.server.base_url.removesuffix("/v1"))
+    rig.write(numbered(1))
+    words = ["batch", "run", "-i", str(rig.input), "--model", "m", "--health-wait", "0.5"]
+    assert main([*words, "--output-dir", str(rig.out)]) == 1
+    assert "cannot prove" in rig.progress().error and rig.server.seen == []
+
+
 @pytest.mark.slow
 def test_a_worker_runs_its_own_engine(tmp_path):
-    model = checkpoints.build("llama", tmp_path / "model")
+    weights = checkpoints.build("llama", tmp_path / "model")
     bodies = [{"prompt": f"row {number}"} for number in range(20)]
     bodies[3] = {"prompt": "far too long " * 300}
     bodies[4] = {"messages": [{"role": "user", "content": "hi"}], "logprobs": True}
     bodies[5] |= {"structured_outputs": {"choice": ["<think>abcdefg</think>yes"]}, "max_tokens": 40}
     rows = [{"custom_id": f"row-{n}", "body": body} for n, body in enumerate(bodies)]
     Path("in.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    words = ["batch", "run", "-i", "in.jsonl", "--model", model, "--max-tokens", 4, "-tp", 1]
+    words = ["batch", "run", "-i", "in.jsonl", "--model", weights, "--max-tokens", 4, "-tp", 1]
     words += ["--max_model_len", 128, "--dtype", "float32", "--max-num-seqs", 8]
     with Ranks(tmp_path) as ranks:
         worker = ranks.start(*words, script=None, cold=True, env={"RANK": 1, "WORLD_SIZE": 2})
