@@ -2,7 +2,7 @@
 
 A record is only a lead: it counts once its stage answers. So a record of an earlier run does no
 harm, and nothing depends on a clock. Where the folder also says who may join, only the user's own
-records count, so that leave to write there is not leave to read the prompts.
+records count, so that others who can write there cannot take a stage's place.
 """
 
 import os
@@ -10,6 +10,7 @@ import re
 import secrets
 import tempfile
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 
 import msgspec
@@ -31,7 +32,6 @@ class Rendezvous:
         self.folder = folder.expanduser()
         self._rank, self._private = rank, private
         self._own = self.folder / f"rank-{rank}.json"
-        self._user: int | None = None
         self.unreadable: dict[int, str] = {}
         self.foreign: set[int] = set()  # the unreadable records that are another user's
 
@@ -39,7 +39,7 @@ class Rendezvous:
         """Read every rank's record, then put ours in place if it is not there."""
         self.foreign = set()
         try:
-            self._prepare()
+            self._make_folder()
             found = {}
             for path in self.folder.iterdir():
                 name = re.fullmatch(r"rank-(\d{1,3})\.json", path.name)
@@ -60,22 +60,20 @@ class Rendezvous:
             with suppress(OSError):
                 self._own.unlink()
 
-    def _prepare(self) -> None:
+    def _make_folder(self) -> None:
         if not self.folder.is_dir():
             for each in (*reversed(self.folder.parents), self.folder):
                 each.mkdir(0o700 if self._private else 0o777, exist_ok=True)
-        if self._private and self._user is None:
-            self._user = _owner_of_new_files(self.folder)
+
+    @cached_property
+    def _user(self) -> int:
+        return _owner_of_new_files(self.folder)
 
     def _write(self, me: Peer) -> None:
-        draft, mode = (
-            self.folder / f".{secrets.token_hex(8)}.tmp",
-            0o600 if self._private else 0o644,
-        )
+        draft = self.folder / f".{secrets.token_hex(8)}.tmp"
+        flags, mode = os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600 if self._private else 0o644
         try:
-            with os.fdopen(
-                os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb"
-            ) as file:
+            with os.fdopen(os.open(draft, flags, mode), "wb") as file:
                 file.write(msgspec.json.encode(Record(RECORD_VERSION, me)) + b"\n")
             draft.replace(self._own)
         finally:
@@ -83,10 +81,9 @@ class Rendezvous:
 
     def _read(self, path: Path, rank: int) -> Peer | None:
         self.unreadable.pop(rank, None)
+        flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
         try:
-            with os.fdopen(
-                os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb"
-            ) as file:
+            with os.fdopen(os.open(path, flags), "rb") as file:
                 if self._private and os.fstat(file.fileno()).st_uid != self._user:
                     raise PermissionError
                 record = msgspec.json.decode(file.read(MAX_RECORD_BYTES) or b"", type=Record)
