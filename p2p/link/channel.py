@@ -186,7 +186,7 @@ class Channel:
 
     def leave(self, reason: str) -> None:
         """Tell the others that this stage goes, and that they should wait for it."""
-        self._end(Abort(reason, "left", self.rank))
+        self._end(Abort(reason, "stopped", self.rank))
 
     def _send(self, epoch: _Epoch, rank: int, message: Message) -> None:
         if epoch.lost is None:
@@ -281,7 +281,7 @@ class Channel:
     def _farewell(self, error: BaseException) -> Abort:
         rank = self.rank
         if isinstance(error, KeyboardInterrupt):
-            return Abort(f"rank {rank} was interrupted.", "left" if rank else "final", rank)
+            return Abort(f"rank {rank} was interrupted.", "stopped" if rank else "final", rank)
         reason = str(error) if "rank " in str(error) else f"rank {rank} stopped: {error}"
         return Abort(reason, "final" if isinstance(error, Hopeless) else "failed", rank)
 
