@@ -100,7 +100,7 @@ def test_the_two_machine_recipe_runs_from_uploaded_shards_50_ms_apart(ranks, mod
 def test_no_recipe_or_example_derives_a_key_from_a_seed():
     folders = [ROOT / name for name in ("docs", "examples", "slurm", "scripts")]
     for path in [ROOT / "README.md", *(path for each in folders for path in each.rglob("*.*"))]:
-        assert not re.search(rb"(?i)(?<!of `)iroh.seed[=: ]+[$\d]", path.read_bytes()), path
+        assert not re.search(rb"(?i)iroh.seed[=: ]+[$\d]", path.read_bytes()), path
 
 
 @pytest.mark.slow
