@@ -27,6 +27,8 @@ CUTS = {
     "gpt2": ["12", "6,6", "1,11", "4,4,4", "5,2,5"],
     **dict.fromkeys(["llama", "qwen3", "gemma3"], SIX),
     "moe": ["6", "3,3", "1,4,1", "2,2,2", "3,1,2"],
+    "glm-moe": ["2,4"],
+    "nemotron": ["1,1,4"],
     "mixtral": ["4,2"],
     "llama-tied": ["3,3"],
     "llama-tied-head": ["3,3"],

@@ -227,12 +227,18 @@ def next_turn_rows():
     return [{"id": row["id"], "prompt": row["id"], "max_tokens": 12} for row in quoting_rows()]
 
 
+def repetitive_rows():
+    few = {"allowed_token_ids": FEW, "max_tokens": 60}
+    return [{"id": f"few-{n}", "prompt": " ".join(WORDS[n : n + 6])} | few for n in range(6)]
+
+
 @pytest.fixture(scope="module")
 def recurrent(tmp_path_factory, model):
     jobs = {
         "quoting": (quoting_rows(), [8]),
         "next turn": (next_turn_rows(), [0]),
-        "crowded": (greedy_rows(8), [0, 1, 3, 8, 8]),
+        "plain": (repetitive_rows(), [0]),
+        "crowded": (greedy_rows(4) + repetitive_rows(), [0, 1, 3, 8, 8]),
     }
     engine = {"block_size": HYBRID_BLOCK, "num_gpu_blocks_override": 100}
     settings = {"model": model("hybrid"), "speculate": "ngram", "draft_tokens": 8}
@@ -254,8 +260,9 @@ def test_a_hybrid_model_gives_the_unsplit_tokens_through_rejections_and_preempti
 ):
     job = recurrent["crowded"]
     assert job["preemptions"] > 0
-    assert job["accepted"] < job["guessed"] - 50
-    assert_greedy_as_unsplit(job, model("hybrid"), greedy_rows(8))
+    assert 50 < job["accepted"] < job["guessed"] - 50
+    assert_greedy_as_unsplit(job, model("hybrid"), greedy_rows(4))
+    assert tokens_of(recurrent["plain"]).items() <= tokens_of(job).items()
 
 
 @pytest.mark.slow

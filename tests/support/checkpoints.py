@@ -57,6 +57,29 @@ KINDS = {
             "mlp_only_layers": [0],
         },
     ),
+    "glm-moe": (
+        "glm4_moe",
+        {
+            "head_dim": 32,
+            "n_routed_experts": 4,
+            "num_experts_per_tok": 2,
+            "moe_intermediate_size": 64,
+            "first_k_dense_replace": 2,
+        },
+    ),
+    # A layer is recurrent, dense or attends, so the cut 1,1,4 leaves a stage with no cache at all.
+    "nemotron": (
+        "nemotron_h",
+        {
+            "hybrid_override_pattern": "M-*-M*",
+            "head_dim": 32,
+            "mamba_num_heads": 8,
+            "mamba_head_dim": 32,
+            "ssm_state_size": 16,
+            "n_groups": 1,
+            "chunk_size": 16,
+        },
+    ),
     "mixtral": (
         "mixtral",
         {"head_dim": 32, "num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 64},
