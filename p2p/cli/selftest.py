@@ -9,10 +9,14 @@ from p2p import logs
 from p2p.cli import flags
 from p2p.errors import P2PError
 from p2p.pipeline import devices, selftest
+from p2p.settings import Settings
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = "The whole model must fit on one device. --dtype is float32 unless given."
+    parser.epilog = (
+        "The whole model must fit on one device. With no --dtype, it runs in the model's own type "
+        "and then in float32."
+    )
     parser.add_argument("--stages", metavar="N", help="stages of the split run (default: 2)")
     flags.add_model_flags(parser)
 
@@ -23,29 +27,41 @@ def run(args: argparse.Namespace) -> None:
     stages = settings.stages or (len(settings.layers) if settings.layers else 2)
     if stages < 2:
         raise P2PError("--stages must be 2 or more: the other run is the unsplit one.")
-    dtype = settings.dtype or "float32"
-    settings = settings.model_copy(update={"dtype": dtype})
-    unsplit, split = selftest.run(settings, 1), selftest.run(settings, stages)
-    comparisons = [
-        selftest.compare(*pair, dtype) for pair in zip(unsplit.records, split.records, strict=True)
-    ]
-
     gpus = devices.visible_gpus()
     hardware = f"GPUs {','.join(gpus)}" if gpus else f"{len(os.sched_getaffinity(0))} CPU cores"
     versions = ", ".join(f"{name} {version(name)}" for name in ("p2p-vllm", "vllm", "torch"))
-    print(f"model     {settings.model}, {dtype}, greedy")
+    print(f"model     {settings.model}, greedy")
     print(f"machine   {platform.machine()}, {hardware}")
-    print(f"versions  {versions}")
+    print(f"versions  {versions}", flush=True)
+
+    # float32 shows far smaller errors, but on a GPU it takes other kernels than users get.
+    given = settings.engine_options.get("dtype")
+    verdicts = [
+        verdict
+        for dtype in ([given] if given else ["auto", "float32"])
+        for verdict in _compare(settings.model_copy(update={"dtype": dtype}), stages)
+    ]
+    if failed := verdicts.count("DIFFERENT"):
+        raise P2PError(f"{failed} of {len(verdicts)} answers differ by more than rounding.")
+    ties = "near-tie" in verdicts
+    print(f"\npassed: {stages} stages give the unsplit output{', but for near-ties' * ties}.")
+
+
+def _compare(settings: Settings, stages: int) -> list[str]:
+    """Prints one type's table, and returns its verdicts."""
+    unsplit, split = selftest.run(settings, 1), selftest.run(settings, stages)
+    tolerance = selftest.tolerance(settings)
+    comparisons = [
+        selftest.compare(expected, got, tolerance)
+        for expected, got in zip(unsplit.records, split.records, strict=True)
+    ]
+    print(f"\ndtype     {settings.dtype}, with a tolerance of {tolerance:g}")
     print(
         f"speed     {unsplit.tokens_per_second:.1f} tokens/s unsplit, "
         f"{split.tokens_per_second:.1f} in {stages} stages"
     )
-    print("\nprompt  equal tokens  largest logprob error  verdict")
+    print("prompt  equal tokens  mean logprob error  verdict")
     for number, each in enumerate(comparisons, 1):
-        verdict = "near-tie" if each.near_tie else "equal" if each.passed else "DIFFERENT"
         equal = f"{each.equal_tokens} of {each.tokens}"
-        print(f"{number:>6}  {equal:>12}  {each.logprob_error:>21.1e}  {verdict}")
-    if failed := sum(not each.passed for each in comparisons):
-        raise P2PError(f"{failed} of {len(comparisons)} answers differ by more than rounding.")
-    ties = any(each.near_tie for each in comparisons)
-    print(f"\npassed: {stages} stages give the unsplit output{', but for near-ties' * ties}.")
+        print(f"{number:>6}  {equal:>12}  {each.logprob_error:>18.1e}  {each.verdict}", flush=True)
+    return [each.verdict for each in comparisons]

@@ -1,14 +1,16 @@
 """Runs the same prompts unsplit and split, as users would, and compares what comes out."""
 
 import json
+import math
 import os
 import re
+import statistics
 import subprocess
 import sys
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from p2p.errors import P2PError
 from p2p.settings import Settings
@@ -23,12 +25,13 @@ PROMPTS = (
     "Q: Why do ships float?\nA:",
     "It rained on the first day, and on the second the river rose. " * 12 + "At last,",
 )
-_SAMPLING = {"temperature": 0, "max_tokens": 32, "logprobs": 5, "ignore_eos": True}
+_SAMPLING = {"n": 1, "temperature": 0, "max_tokens": 32, "logprobs": 5, "ignore_eos": True}
+ROWS = [{"prompt": prompt, **_SAMPLING} for prompt in PROMPTS]
 
-# How far apart two tokens' logprobs may be for rounding to have swapped them. The order of sums
-# changes with a batch's shape, and a split run has other batches than an unsplit one.
-_TIE_FLOAT32 = 1e-3
-_TIE_16_BIT = 0.25
+# How far rounding may move logprobs, on average. The order of sums changes with a batch's shape,
+# and a split run has other batches than an unsplit one.
+_TOLERANCE_FLOAT32 = 0.005
+_TOLERANCE_16_BIT = 0.25
 
 
 @dataclass(frozen=True)
@@ -43,12 +46,8 @@ class Comparison:
 
     tokens: int
     equal_tokens: int  # before the first that differs
-    logprob_error: float  # the largest, over the equal tokens
-    near_tie: bool  # whether the first difference is one that rounding explains
-
-    @property
-    def passed(self) -> bool:
-        return self.equal_tokens == self.tokens or self.near_tie
+    logprob_error: float  # the mean over the likeliest tokens, up to and at the first difference
+    verdict: Literal["equal", "near-tie", "DIFFERENT"]
 
 
 def run(settings: Settings, stages: int) -> Run:
@@ -58,7 +57,7 @@ def run(settings: Settings, stages: int) -> Run:
     with tempfile.TemporaryDirectory(prefix="p2p-") as name:
         config, prompts, results = (Path(name, f) for f in ("c.json", "p.json", "r.jsonl"))
         config.write_text(json.dumps(chosen))
-        prompts.write_text(json.dumps([{"prompt": p, "n": 1, **_SAMPLING} for p in PROMPTS]))
+        prompts.write_text(json.dumps(ROWS))
         files = [f"--config={config}", f"--prompt-file={prompts}", f"--output-file={results}"]
         # The environment would beat the config file, which already holds what it said.
         environment = {k: v for k, v in os.environ.items() if not k.startswith("P2P_")}
@@ -88,15 +87,28 @@ def run(settings: Settings, stages: int) -> Run:
     return Run(records, rate)
 
 
-def compare(unsplit: dict[str, Any], split: dict[str, Any], dtype: str) -> Comparison:
-    tolerance = _TIE_FLOAT32 if dtype in ("float32", "float") else _TIE_16_BIT
+def tolerance(settings: Settings) -> float:
+    is_wide = settings.engine_options.get("dtype") in ("float32", "float")
+    return _TOLERANCE_FLOAT32 if is_wide and settings.activations == "exact" else _TOLERANCE_16_BIT
+
+
+def compare(unsplit: dict[str, Any], split: dict[str, Any], tolerance: float) -> Comparison:
     tokens = max(len(unsplit["logprobs"]), len(split["logprobs"]))
-    equal, error = 0, 0.0
+    equal, gap = 0, math.inf
+    errors: list[float] = []
     for expected, got in zip(unsplit["logprobs"], split["logprobs"], strict=False):
+        theirs, ours = _by_token(expected), _by_token(got)
+        errors += [abs(theirs[token] - ours[token]) for token in theirs.keys() & ours.keys()]
         if expected["token_id"] != got["token_id"]:
-            rivals = {rival["token_id"]: rival["logprob"] for rival in expected["top"]}
-            gap = expected["logprob"] - rivals.get(got["token_id"], float("-inf"))
-            return Comparison(tokens, equal, error, near_tie=gap <= tolerance)
+            gap = expected["logprob"] - theirs.get(got["token_id"], -math.inf)
+            break
         equal += 1
-        error = max(error, abs(expected["logprob"] - got["logprob"]))
-    return Comparison(tokens, equal, error, near_tie=False)
+    error = statistics.fmean(errors) if errors else math.inf
+    # Two tokens change places if each moves by the tolerance towards the other.
+    if error <= tolerance and (equal == tokens or gap <= 2 * tolerance):
+        return Comparison(tokens, equal, error, "equal" if equal == tokens else "near-tie")
+    return Comparison(tokens, equal, error, "DIFFERENT")
+
+
+def _by_token(position: dict[str, Any]) -> dict[int, float]:
+    return {each["token_id"]: each["logprob"] for each in (position, *position["top"])}
