@@ -82,12 +82,17 @@ class Csv(TextSource):
                         return
                     if not "".join(cells).strip(BLANK):
                         continue
-                    if may_lack_quotes and lines.row[1:] and all(map(_TSV_ROW.match, lines.row)):
+                    if may_lack_quotes and lines.row[1:] and self._may_be_rows(lines.row, cells):
                         raise self._ambiguous(number)
                     yield number, cells
                 position += 1
                 if not lines.again:
                     self.mark(marks, position, lines.number, file)
+
+    def _may_be_rows(self, lines: list[str], cells: list[str]) -> bool:
+        """Whether the lines of one row would also make sense as a row each."""
+        has_spare_tabs = len(cells) > len(self._columns) or "\t" in "".join(cells)
+        return has_spare_tabs and all(map(_TSV_ROW.match, lines))
 
     def _ambiguous(self, line: int) -> P2PError:
         unquoted = how_to_pass('{"quotes": false}')

@@ -56,8 +56,9 @@ def _schema(value: Any) -> dict[str, Any]:
             raise BadValue(
                 f'the schema refers to {show(leaf)}, and nothing is fetched. Copy it into "$defs".'
             )
-    _check_schema(json.dumps(schema, allow_nan=False, default=str))
-    return schema
+    _check_schema(spelled := json.dumps(schema, allow_nan=False, default=str))
+    # A data frame writes a length of 30 as 30.0.
+    return json.loads(spelled, parse_float=lambda text: json.loads(text.removesuffix(".0")))
 
 
 @lru_cache(maxsize=256)  # Rows mostly share one schema.

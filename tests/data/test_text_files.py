@@ -125,6 +125,7 @@ def test_a_tsv_with_no_quoting_loses_no_row(last, write, refusal, prompts):
 def test_a_quoted_tsv_cell_may_hold_lines_with_tabs(write, prompts):
     path = write('id\tprompt\n1\t"def f():\n\treturn 1"\n2\t5" wide\n', "in.tsv")
     assert prompts(path) == [("1", "def f():\n\treturn 1"), ("2", '5" wide')]
+    assert prompts(write('id\tprompt\tx\n1\t"a\nb"\tc\n', "in.tsv")) == [("1", "a\nb")]
     path = write('id\tprompt\n1\t"a\nb\tc"\n', "in.tsv")
     assert prompts(path, loader_arguments={"quotes": True}) == [("1", "a\nb\tc")]
 
