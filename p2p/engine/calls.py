@@ -4,25 +4,18 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from p2p.engine import values
+from p2p.engine.kv_room import ALLOCATING, kv_bytes
 from p2p.errors import P2PError
 from p2p.link.channel import Channel, RingBroken, StageLost
-from p2p.ring.messages import Abort, Call, Method, Reply
+from p2p.ring.messages import Abort, Call, Method, ProtocolError, Reply
 
-# The answers to these decide whether a newcomer is sent the calls that follow.
-_MEASURING = ("determine_available_memory", "compile_or_warm_up_model")
+# A newcomer must answer these as the stage before it did.
 _DESCRIBING = ("load", "get_kv_cache_layer_configs", "extensible_kv_cache_unsupported_reason")
-# Two starts on one GPU do not measure quite the same. What vLLM leaves unused covers this much.
-_MEASURING_NOISE = 0.01
 
 
 class _Made(NamedTuple):
     call: Call
     answers: dict[int, bytes]  # packed, since vLLM changes some of them as it plans
-
-
-def kv_bytes(config: Any) -> int:
-    """Every tensor of a KV cache gives the size of the allocation that they all share."""
-    return max((tensor.size for tensor in config.kv_cache_tensors), default=0)
 
 
 class Calls:
@@ -35,7 +28,8 @@ class Calls:
         self._turns = [[rank] for rank in followers] if take_turns else [list(followers)]
         self._made: list[_Made] = []
         self.kv_block_bytes = [0] * channel.stages
-        self._kv_blocks = self._kv_blocks_at_first = 0
+        self.kv_blocks: dict[int, int] = {}  # that each stage above 0 holds, if it has a cache
+        self.processes: dict[int, int] = {}  # which one last answered for each rank
 
     def ask(self, method: Method, args: tuple[Any, ...], own: Callable[[], Any]) -> list[Any]:
         """Every stage's answer. `own` gives rank 0's."""
@@ -55,10 +49,7 @@ class Calls:
                 self.repeat()
         self._made.append(_Made(call, {r: values.pack(a) for r, a in answers.items() if r}))
         if method == "initialize_from_config":
-            self._kv_blocks = self._kv_blocks_at_first = args[0][0].num_blocks
             self.kv_block_bytes = [kv_bytes(config) // config.num_blocks for config in args[0]]
-        elif method == "extend_kv_cache":
-            self._kv_blocks = args[0]
         return [answers[rank] for rank in range(self._channel.stages)]
 
     def repeat(self) -> None:
@@ -89,36 +80,22 @@ class Calls:
                     self._check(made, rank, answer)
 
     def _batches(self) -> Iterator[list[_Made]]:
-        """Calls that can be sent without waiting for answers, which saves round trips."""
+        """Calls that can be sent without waiting for answers, which saves round trips.
+
+        A newcomer is checked before it allocates its KV cache.
+        """
         batch: list[_Made] = []
         for made in self._made:
             batch.append(made)
-            if made.call.method in _MEASURING or made is self._made[-1]:
+            if made.call.method == "determine_available_memory" or made is self._made[-1]:
                 yield batch
                 batch = []
 
     def _check(self, made: _Made, rank: int, answer: Any) -> None:
-        method, before = made.call.method, values.unpack(made.answers[rank])
-        if method in _DESCRIBING and values.pack(answer) != made.answers[rank]:
+        if made.call.method in _DESCRIBING and values.pack(answer) != made.answers[rank]:
             raise P2PError(
                 f"the new rank {rank} needs another kind of KV cache than the one it replaces. "
                 "Start it with the same options, on the same kind of device."
-            )
-        if method == "determine_available_memory" and answer < before:
-            # Until there are blocks, the cache is being planned from the earlier answer.
-            if not self._kv_blocks and answer < before * (1 - _MEASURING_NOISE):
-                raise P2PError(f"the new rank {rank} has less memory. Start all stages again.")
-            if block_bytes := self.kv_block_bytes[rank]:
-                self._check_room(rank, answer // block_bytes, self._kv_blocks_at_first)
-        if method == "compile_or_warm_up_model" and answer.num_kv_blocks is not None:
-            self._check_room(rank, answer.num_kv_blocks, min(self._kv_blocks, before.num_kv_blocks))
-
-    def _check_room(self, rank: int, blocks: int, needed: int) -> None:
-        if blocks < needed * (1 - _MEASURING_NOISE):
-            raise P2PError(
-                f"the new rank {rank} has room for {blocks} KV blocks, and the running ring uses "
-                f"{needed}. Give it more memory (--gpu-memory-utilization), or start all stages "
-                "again."
             )
 
     def _send(self, calls: Sequence[Call], ranks: Sequence[int]) -> None:
@@ -134,8 +111,16 @@ class Calls:
             task = "fetch and load weights" if method == "load" else f"finish {method}"
             names = " and ".join(f"rank {rank}" for rank in late)
             received = self._channel.receive(Reply, waiting_for=f"{names} to {task}")
-            if received.sender not in late:
-                raise P2PError(f"rank {received.sender} answered a call that was not made.")
-            unanswered = next(each for each in answers if received.sender not in each)
-            unanswered[received.sender] = values.unpack(received.message.value)
+            rank, reply = received.sender, received.message
+            if rank not in late:
+                raise P2PError(f"rank {rank} answered a call that was not made.")
+            call, unanswered = next(
+                pair for pair in zip(calls, answers, strict=True) if rank not in pair[1]
+            )
+            unanswered[rank] = answer = values.unpack(reply.value)
+            self.processes[rank] = reply.process
+            if call.method in ALLOCATING and answer is not None:
+                if type(answer) is not int or answer < 1:
+                    raise ProtocolError(f"rank {rank} did not say how many KV blocks it holds.")
+                self.kv_blocks[rank] = answer
         return answers

@@ -1,7 +1,8 @@
 """Ties vLLM's engine core to the ring, and takes it through the loss of a stage."""
 
+import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,10 +10,13 @@ from vllm.config import VllmConfig
 from vllm.v1.engine.core import EngineCore
 from vllm.v1.executor.abstract import Executor
 
-from p2p.engine import failures, verify
+from p2p.engine import failures, kv_room, limits, verify
 from p2p.engine.executor import RingExecutor
+from p2p.engine.trials import Trials
 from p2p.link.channel import StageLost
 from p2p.ring.recovery import Progress
+
+log = logging.getLogger(__name__)
 
 
 @contextmanager
@@ -30,8 +34,12 @@ def executor_class(config: VllmConfig, ring: RingExecutor | None) -> Iterator[An
 
 
 def attach(core: EngineCore, ring: RingExecutor | None, progress: Progress) -> None:
-    step, progress.is_loading = core.step_fn, False
+    limits.enforce()
+    progress.is_loading = False
+    core.step_fn = _timed(core.step_fn, progress) if ring is None else _on(ring, core, progress)
 
+
+def _timed(step: Callable[[], Any], progress: Progress) -> Callable[[], Any]:
     def step_alone() -> Any:
         started = time.perf_counter()
         progress.begun += 1
@@ -40,25 +48,50 @@ def attach(core: EngineCore, ring: RingExecutor | None, progress: Progress) -> N
         progress.busy_s += time.perf_counter() - started
         return outcome
 
+    return step_alone
+
+
+def _on(ring: RingExecutor, core: EngineCore, progress: Progress) -> Callable[[], Any]:
+    core.scheduler.ring = ring
+    step, trials = core.step_fn, Trials(core.scheduler)
+    _fit_kv_cache(core, ring)
+
     def step_on_ring() -> Any:
-        assert ring is not None
         try:
             ring.check_health()
             return step()
         except StageLost:
+            in_flight = ring.requests_in_flight
             _start_requests_again(core)
-            ring.restore()
-            return {}, False
+            died = ring.restore()
+            _fit_kv_cache(core, ring)
+            errors = trials.stages_died(died, in_flight) if died else {}
+            if errors:
+                progress.blamed_at = ring.meter.steps
+            return errors, False
 
-    core.step_fn = step_alone if ring is None else step_on_ring
-    if ring is not None:
-        core.scheduler.ring = ring
+    return step_on_ring
+
+
+def _fit_kv_cache(core: EngineCore, ring: RingExecutor) -> None:
+    pool = core.scheduler.kv_cache_manager.block_pool
+    planned = len(pool.blocks)
+    blocks = min([planned, *ring.calls.kv_blocks.values()])
+    if blocks == pool.num_gpu_blocks:
+        return
+    kv_room.resize(pool, blocks)
+    if blocks < planned:
+        log.warning(
+            "rank %d has less room for KV cache: going on with %d blocks in place of %d",
+            *(ring.tightest_stage(), blocks, planned),
+        )
 
 
 def _start_requests_again(core: EngineCore) -> None:
     """Forget the steps in flight and all cached KV. Requests keep the tokens that they have."""
     core.batch_queue.clear()
-    core.deferred_step = None
+    # The scheduler would wait for an empty step, too, to leave that queue.
+    core.deferred_step = core.scheduler._idle_step = None
     for request in core.scheduler.requests.values():
         request.num_in_flight_tokens = request.num_stale_output_tokens = 0
     core.scheduler.reset_prefix_cache(reset_running_requests=True)

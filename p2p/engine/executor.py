@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from functools import partial
@@ -42,6 +42,7 @@ class _Sent(NamedTuple):
     number: int
     work: Work
     host_s: float  # spent on scheduling it
+    request_ids: Iterable[str]
 
 
 def _work(scheduled: SchedulerOutput) -> Work:
@@ -139,6 +140,9 @@ class RingExecutor(Executor):
 
     def tightest_stage(self) -> int:
         """The rank whose KV cache holds the fewest tokens, and so limits all."""
+        held = self.calls.kv_blocks
+        if held and min(held.values()) < (self.vllm_config.cache_config.num_gpu_blocks or 0):
+            return min(held, key=held.__getitem__)
         return min(self._kv_room, key=self._kv_room.__getitem__, default=0)
 
     def execute_model(self, scheduled: SchedulerOutput, non_block: bool = False) -> Future[Any]:
@@ -173,7 +177,7 @@ class RingExecutor(Executor):
         self.meter.host_s += host_s
         self.stage.run(step, scheduled, self._lap_started)
         self._lap()
-        return _Sent(self._steps_sent, _work(scheduled), host_s)
+        return _Sent(self._steps_sent, _work(scheduled), host_s, scheduled.num_scheduled_tokens)
 
     def _collect(self) -> ModelRunnerOutput:
         with self.waiting():
@@ -202,8 +206,12 @@ class RingExecutor(Executor):
         yield
         self._lap()
 
-    def restore(self) -> None:
-        """After StageLost: return when the ring is whole again, and no stage holds a request."""
+    def restore(self) -> set[int]:
+        """After StageLost: return when the ring is whole again, and no stage holds a request.
+
+        Returns the ranks whose processes died, which a lost link or a stop on purpose is not.
+        """
+        loss, before = self._channel.loss, dict(self.calls.processes)
         self._in_flight.clear()
         self._unseen.clear()
         self._scheduled = self._answered = None
@@ -213,6 +221,9 @@ class RingExecutor(Executor):
         self._channel.announce_ready()
         self.pacer.forget_links(self._latency_s())
         self._lap()
+        if loss is not None and loss.kind == "stopped":
+            return set()
+        return {rank for rank, process in self.calls.processes.items() if process != before[rank]}
 
     def begin_turn(self) -> None:
         """The engine is done with the last result, and asks what to do next."""
@@ -244,6 +255,11 @@ class RingExecutor(Executor):
     @property
     def steps_in_flight(self) -> int:
         return len(self._in_flight)
+
+    @property
+    def requests_in_flight(self) -> list[str]:
+        """Those of the oldest step first."""
+        return [id_ for sent in self._in_flight for id_ in sent.request_ids]
 
     @property
     def is_whole(self) -> bool:

@@ -1,6 +1,7 @@
 """Runs steps on this machine's worker, and passes each on round the ring."""
 
 import logging
+import secrets
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -12,8 +13,10 @@ from vllm.config import VllmConfig
 from vllm.v1.core.sched.output import SchedulerOutput
 
 from p2p.engine import failures, steps, usage, values
+from p2p.engine.kv_room import KVRoom
 from p2p.engine.tensor_parallel import stage_worker
 from p2p.link.channel import Channel, StageLost
+from p2p.pipeline import process
 from p2p.ring.messages import Call, Finish, Method, Reply, Report, Result, Step
 from p2p.ring.recovery import Progress, Recall
 from p2p.ring.stamps import StageTime
@@ -21,6 +24,7 @@ from p2p.ring.stamps import StageTime
 log = logging.getLogger(__name__)
 
 _MEMORY_EVERY_S = 0.25
+_CLOSE_S = 30
 
 
 class Stage:
@@ -37,7 +41,8 @@ class Stage:
         self._memory = usage.peak_memory()
         self._config, self._device = config, ""
         self._progress = progress or Progress()
-        self._recall = Recall()
+        self._recall, self._process = Recall(), secrets.randbits(31)
+        self._room = KVRoom(config, channel.rank, self.call)
         self._requests: set[str] = set()  # whose state the worker holds
         # A GPU works on its own, so the next step is launched while this thread waits for it.
         self._sender = ThreadPoolExecutor(1, "p2p-sender") if self.worker.asynchronous else None
@@ -121,7 +126,8 @@ class Stage:
 
     def _answer(self, call: Call) -> Reply:
         with failures.explained(self._channel.rank, "starting"):
-            reply = Reply(values.pack(self.call(call.method, values.unpack(call.args))))
+            answer = self._room.call(call.method, values.unpack(call.args))
+            reply = Reply(values.pack(answer), self._process)
         if call.method == "compile_or_warm_up_model":
             envs.enable_envs_cache()  # as rank 0's engine does: steps read many
             log.info("ready")
@@ -129,6 +135,8 @@ class Stage:
 
     def close(self) -> None:
         """After a good run. After a failure the device may never answer, so do not wait for it."""
-        if self._sender is not None:
-            self._sender.shutdown()
-        self.worker.close()
+        stuck = f"rank {self._channel.rank} is stuck: its device did not answer as it closed."
+        with process.deadline(_CLOSE_S, stuck):
+            if self._sender is not None:
+                self._sender.shutdown()
+            self.worker.close()

@@ -5,8 +5,8 @@ import time
 from typing import TYPE_CHECKING, Any
 
 from p2p.engine import usage
-from p2p.engine.calls import kv_bytes
 from p2p.engine.executor import RingExecutor
+from p2p.engine.kv_room import kv_bytes
 from p2p.ring.messages import Report
 from p2p.ring.status import HopStatus, RingStatus, StageStatus, State
 
@@ -24,13 +24,13 @@ class Observer:
         self._edges = [0, *itertools.accumulate(leader.split)]
         kv = core.scheduler.kv_cache_config
         if ring is None:
-            self._kv_bytes = [kv_bytes(kv)]
+            self._block_bytes = [kv_bytes(kv) // kv.num_blocks]
             device = usage.device_name(leader.config)
             leader.watchdog.describe = lambda: Report(
                 "", device, len(core.scheduler.running), *usage.peak_memory()
             )
         else:
-            self._kv_bytes = [size * kv.num_blocks for size in ring.calls.kv_block_bytes]
+            self._block_bytes = ring.calls.kv_block_bytes
 
     def now(self, is_draining: bool) -> RingStatus:
         channel, core, ring = self._channel, self._core, self._ring
@@ -59,6 +59,8 @@ class Observer:
 
     def _stage(self, rank: int, reachable: bool) -> StageStatus:
         report = self._channel.reports.get(rank, _UNHEARD)
+        scheduler = self._core.scheduler
+        size = self._block_bytes[rank] * scheduler.kv_cache_manager.block_pool.num_gpu_blocks
         return StageStatus(
             rank=rank,
             first_layer=self._edges[rank],
@@ -68,8 +70,8 @@ class Observer:
             reachable=reachable,
             busy_s=self._ring.meter.busy_s[rank] if self._ring else self._progress.busy_s,
             requests=report.requests,
-            kv_used_bytes=round(self._core.scheduler.get_kv_cache_usage() * self._kv_bytes[rank]),
-            kv_bytes=self._kv_bytes[rank],
+            kv_used_bytes=round(scheduler.get_kv_cache_usage() * size),
+            kv_bytes=size,
             peak_bytes=report.peak_bytes,
             peak_device_bytes=report.peak_device_bytes,
         )

@@ -21,6 +21,7 @@ from p2p.pipeline.child import Assignment
 from p2p.pipeline.drafter import find_drafter
 from p2p.ring import options
 from p2p.ring.messages import Abort
+from p2p.ring.recovery import Progress
 from p2p.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -52,9 +53,9 @@ def lead_locally(
         for child in children:
             stack.enter_context(child.running())
 
-        def watch(channel: Channel) -> None:
+        def watch(channel: Channel, progress: Progress) -> None:
             for child in children:
-                threading.Thread(target=child.watch, args=(channel,), daemon=True).start()
+                threading.Thread(target=child.watch, args=(channel, progress), daemon=True).start()
 
         shares[0].take()
         with rank.lead_with(build, ranks[0], shares[0], watch) as engine:
@@ -101,9 +102,10 @@ class _Child:
                 os.killpg(self._process.pid, signal.SIGKILL)
                 self._process.wait()
 
-    def watch(self, channel: Channel) -> None:
+    def watch(self, channel: Channel, progress: Progress) -> None:
         """The kernel ends a child with the thread that started it, so this one stays."""
         restarts: list[float] = []
+        blamed_at = 0
         while (code := self._process.wait()) != 0 and self.is_wanted:
             reason = f"rank {self._rank} ended with exit code {code}."
             if code == -signal.SIGKILL:
@@ -111,6 +113,9 @@ class _Child:
                     f"rank {self._rank} was killed. If the machine ran out of memory, lower "
                     "--max-model-len or --max-num-seqs."
                 )
+            if progress.blamed_at > blamed_at:
+                # Those were a request's fault, since the stage has also run steps that ended well.
+                restarts, blamed_at = [], progress.blamed_at
             restarts = [at for at in restarts if time.monotonic() - at < _WITHIN_S]
             if not (channel.has_run and self._may_restart and len(restarts) < _MOST_RESTARTS):
                 channel.fail(P2PError(reason))

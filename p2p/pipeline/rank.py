@@ -13,15 +13,14 @@ from p2p.engine import environment
 from p2p.engine.failures import explained
 from p2p.errors import P2PError
 from p2p.link.channel import Channel, StageLost
-from p2p.pipeline import convening, drain
+from p2p.pipeline import convening, drain, process
 from p2p.pipeline.devices import Share
 from p2p.pipeline.drafter import Drafter, find_drafter, lend_embeddings
-from p2p.pipeline.process import Reaper
 from p2p.pipeline.watchdog import Watchdog
 from p2p.ring import options, speculation
 from p2p.ring.messages import Setup
 from p2p.ring.pacing import Pacer, max_depth
-from p2p.ring.recovery import Recall, StartOver
+from p2p.ring.recovery import Progress, Recall, StartOver
 from p2p.settings import Settings
 from p2p.shards.config import parse_config
 from p2p.shards.locate import StageSource, StageWeights, locate
@@ -84,13 +83,13 @@ def lead_with(
     build: Callable[[Leader], E],
     settings: Settings,
     share: Share,
-    on_open: Callable[[Channel], None] = lambda _: None,
+    on_open: Callable[[Channel, Progress], None] = lambda *_: None,
 ) -> Iterator[E]:
     """Be rank 0. Leaving the context ends the run on every stage."""
     source = find_source(settings, 0)
     drafter = find_drafter(settings, _is_last(settings))
-    with _open_channel(settings) as channel, Watchdog(channel, settings) as watchdog:
-        on_open(channel)
+    with _open_channel(settings) as (channel, watchdog):
+        on_open(channel, watchdog.progress)
         hello = convening.hello(settings, source, drafter, share)
         convener = convening.Convener(channel, hello, settings.layers)
         convener.convene()
@@ -102,7 +101,8 @@ def lead_with(
 
             own = _on_share(_speculating(settings.engine_options, guessing), share)
             config = build_config(weights, len(split), own)
-            convener.set_up(Setup(model_wide(config, own), config.num_speculative_tokens))
+            limits = {name: int(os.environ[name]) for name in options.LIMITS if name in os.environ}
+            convener.set_up(Setup(model_wide(config, own), config.num_speculative_tokens, limits))
             load_ring = partial(_load_ring, settings, config, channel, convener, watchdog)
             engine = build(Leader(config, split, channel, watchdog, load_ring))
         channel.announce_ready()
@@ -136,7 +136,7 @@ def follow(settings: Settings, share: Share) -> None:
     drafter = find_drafter(settings, _is_last(settings))
     hello = convening.hello(settings, source, drafter, share)
     recall, stage = Recall(), None
-    with _open_channel(settings) as channel, Watchdog(channel, settings) as watchdog:
+    with _open_channel(settings) as (channel, watchdog):
         try:
             while True:
                 with suppress(StageLost):
@@ -174,6 +174,10 @@ def _make_stage(
         from p2p.engine.config import build_config, needs_embeddings
         from p2p.engine.stage import Stage
 
+        for name in options.LIMITS:
+            os.environ.pop(name, None)
+            if name in setup.limits:
+                os.environ[name] = str(setup.limits[name])
         adopted, notes = options.adopt(settings.engine_options, setup.options)
         for note in notes:
             log.warning("%s", note)
@@ -195,11 +199,18 @@ def _start_over(typed_peer: str | None) -> NoReturn:
 
 
 @contextmanager
-def _open_channel(settings: Settings) -> Iterator[Channel]:
-    reaper = Reaper()
+def _open_channel(settings: Settings) -> Iterator[tuple[Channel, Watchdog]]:
+    reaper = process.Reaper()
+
+    def expect_stop(number: int) -> None:
+        within_s = 2 * process.GRACE_S + (0 if settings.rank else settings.drain_timeout)
+        reason = f"rank {settings.rank} was interrupted, and its device did not let it stop."
+        reaper.arm(reason, within_s, 128 + number)
+
     with Channel(settings.link_options, reaper.arm) as channel:
         try:
-            yield channel
+            with process.hearing_signals(expect_stop), Watchdog(channel, settings, reaper) as dog:
+                yield channel, dog
         except KeyboardInterrupt as interrupt:
             if drain.is_requeue(*interrupt.args):
                 channel.leave(f"rank {settings.rank}'s SLURM job ended, or was requeued.")

@@ -9,6 +9,7 @@ import msgspec
 
 from p2p.errors import P2PError
 from p2p.link.channel import Channel
+from p2p.pipeline.process import Reaper
 from p2p.ring.messages import MAX_NAME_CHARS, Abort, Report
 from p2p.ring.recovery import Progress, Stall
 from p2p.settings import Settings
@@ -17,10 +18,10 @@ TICK_S = 0.5
 
 
 class Watchdog:
-    def __init__(self, channel: Channel, settings: Settings) -> None:
+    def __init__(self, channel: Channel, settings: Settings, reaper: Reaper) -> None:
         self.progress = Progress()
         self.describe: Callable[[], Report] = lambda: Report("", "", 0, 0, 0)
-        self._channel, self._settings = channel, settings
+        self._channel, self._settings, self._reaper = channel, settings, reaper
         self._own, self._others = Stall(), [Stall() for _ in range(channel.stages)]
         self._host = socket.gethostname()[:MAX_NAME_CHARS]
         self._stopping = threading.Event()
@@ -47,12 +48,12 @@ class Watchdog:
         else:
             task, flag, limit_s = "a step", "--step-timeout", settings.step_timeout
         if still_s > limit_s:
-            self._channel.fail(
-                P2PError(
-                    f"rank {self._channel.rank} is stuck: {task} has taken over {limit_s:g} s. "
-                    f"Its device may have hung. If it is only slow, raise {flag}."
-                )
+            reason = (
+                f"rank {self._channel.rank} is stuck: {task} has taken over {limit_s:g} s. "
+                f"Its device may have hung. If it is only slow, raise {flag}."
             )
+            self._channel.fail(P2PError(reason))
+            self._reaper.arm(reason)  # A channel whose run has ended takes no failure.
 
     def _report(self) -> None:
         channel = self._channel

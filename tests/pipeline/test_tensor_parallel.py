@@ -135,3 +135,47 @@ def test_a_killed_worker_is_named_once_and_takes_the_others_along():
         assert losses.empty()
     finally:
         workers.kill()
+
+
+A_FAILED_RANK = """
+import sys, threading, time
+from concurrent.futures import ThreadPoolExecutor
+from p2p.pipeline import process
+
+class WaitsForTheDevice:
+    def __del__(self, sleep=time.sleep):
+        sleep(600)
+
+def main():
+    global held
+    print("kept", end="")
+    held = {held}
+    return 3
+
+process.run(main)
+"""
+
+
+@pytest.mark.parametrize(
+    "held", ["WaitsForTheDevice()", "ThreadPoolExecutor().submit(time.sleep, 600)"]
+)
+def test_a_rank_that_failed_ends_though_its_teardown_would_wait_for_a_collective(held):
+    program = A_FAILED_RANK.format(held=held)
+    ended = subprocess.run([sys.executable, "-c", program], capture_output=True, timeout=30)
+    assert (ended.returncode, ended.stdout) == (3, b"kept")
+
+
+@pytest.mark.slow
+def test_a_stage_that_waits_for_its_worker_in_a_collective_ends_on_sigterm(ranks, model):
+    source = ["--model", model("llama"), "--rejoin-timeout", 0, "--silence-timeout", 3]
+    rows = [{"prompt": "a", "max_tokens": n, "ignore_eos": True} for n in (1, *[500] * 20)]
+    first, last = ranks.ring([*source, "--max-num-seqs", 2, *ranks.files(rows)], source + TWO)
+    first.wait_until(ranks.results)
+    children = psutil.Process(last.process.pid).children()
+    [worker] = [each for each in children if "p2p.engine.worker_main" in each.cmdline()]
+    worker.suspend()
+    time.sleep(1)
+    last.process.terminate()
+    assert last.process.wait(30) == 128 + signal.SIGTERM
+    assert "rank 1 was interrupted" in first.fails(30)
+    assert not is_alive(worker)
