@@ -14,7 +14,8 @@ from p2p.link.options import MAX_WORLD_SIZE, LinkOptions
 from p2p.link.roster_file import KEYS_FOLDER, key_path, read_roster
 from p2p.pipeline.devices import visible_gpus
 from p2p.ring.speculation import MAX_DRAFT_TOKENS
-from p2p.settings_files import read_config, read_dotenv, spelling, suggestion
+from p2p.settings_files import read_as_typed, read_dotenv, spelling, suggestion
+from p2p.settings_values import ENGINE_ARGUMENTS, for_field, switch
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MAX_SILENCE_S = 30  # QUIC gives a connection up by then, and that cannot be set
@@ -59,8 +60,7 @@ Counts = Annotated[tuple[PositiveInt, ...], _if_text(lambda text: text.split(","
 HomePath = Annotated[Path, _if_text(os.path.expanduser)]
 Dtype = Literal["auto", "bfloat16", "float16", "float32", "half", "float"]
 LogLevel = Annotated[Literal["debug", "info", "warning", "error"], _if_text(str.lower)]
-# YAML reads a bare `off` as false.
-_OFF_FOR_FALSE = BeforeValidator(lambda value: "off" if value is False else value)
+_OFF_FOR_FALSE = BeforeValidator(lambda value: "off" if switch(value) is False else value)
 Relay = Annotated[str, _OFF_FOR_FALSE]
 Length = Annotated[int, Field(ge=-1), _if_text(lambda text: -1 if text == "auto" else text)]
 
@@ -112,7 +112,7 @@ class Settings(BaseSettings):
     trust_remote_code: bool | None = None
     enforce_eager: bool | None = None
     tensor_parallel_size: PositiveInt | None = None
-    engine_args: dict[str, JsonValue] = Field(default_factory=dict)
+    engine_args: Annotated[dict[str, JsonValue], ENGINE_ARGUMENTS] = Field(default_factory=dict)
     log_level: LogLevel | None = None
 
     speculate: Literal["ngram", "off"] | None = None
@@ -180,8 +180,13 @@ def variable(name: str) -> str:
     return _VARIABLES.get(name, f"P2P_{name.upper()}")
 
 
-def load_settings(flags: Mapping[str, Any], config_file: str | None = None) -> Settings:
-    """`flags` holds the command line's values, None where one was not given."""
+def load_settings(
+    flags: Mapping[str, Any], config_file: str | None = None, gpus: int | None = None
+) -> Settings:
+    """`flags` holds the command line's values, None where one was not given.
+
+    `gpus` is how many the stage's machine has, if it is not this one.
+    """
     names = Settings.model_fields.keys()
     found: dict[str, tuple[Any, str]] = {}  # each value, and what the user calls it
     # A batch script has SLURM_PROCID too, but only a task of srun is a rank.
@@ -214,7 +219,8 @@ def load_settings(flags: Mapping[str, Any], config_file: str | None = None) -> S
 
     derived = _from_roster(settings, {name: called for name, (_, called) in found.items()})
     if takes_every_gpu and "tensor_parallel_size" not in settings.engine_options:
-        derived["tensor_parallel_size"] = max(1, len(visible_gpus()) // (settings.stages or 1))
+        count = len(visible_gpus()) if gpus is None else gpus
+        derived["tensor_parallel_size"] = max(1, count // (settings.stages or 1))
     return settings.model_copy(update=derived)
 
 
@@ -256,11 +262,14 @@ def _config_values(path: str) -> dict[str, Any]:
     by_spelling = {variable(name).lower(): name for name in Settings.model_fields}
     by_spelling |= {name: name for name in Settings.model_fields}
     settings = {}
-    for key, value in read_config(path).items():
+    for key, value in read_as_typed(path).items():
         spelt = spelling(key)
         if spelt not in by_spelling:
             hint = suggestion(spelt, by_spelling) or "vLLM's options go under engine_args."
             raise P2PError(f"{path}: {key} is not a setting. {hint}")
         if value not in (None, ""):
-            settings[by_spelling[spelt]] = value
+            name = by_spelling[spelt]
+            if name in settings:
+                raise P2PError(f"{path}: {name} is given twice. Keep one.")
+            settings[name] = for_field(value, Settings.model_fields[name].annotation)
     return settings

@@ -13,6 +13,7 @@ import yaml
 from dotenv import dotenv_values
 
 from p2p.errors import P2PError
+from p2p.settings_values import Unquoted, for_field, resolved
 
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 32
@@ -21,16 +22,22 @@ M = TypeVar("M", bound=pydantic.BaseModel)
 
 
 class _Loader(yaml.SafeLoader):
-    """YAML 1.1 reads 24:00:00 as a number in base 60. Here it stays the time that was meant."""
+    """Leaves unquoted scalars as they were typed. See p2p.settings_values."""
 
-    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
-        if node.tag.endswith((":int", ":float")) and ":" in node.value:
-            return node.value
-        return super().construct_object(node, deep)
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
+        tag = super().resolve(kind, value, implicit)
+        is_unquoted = kind is yaml.ScalarNode and implicit[0]
+        return "!unquoted" if is_unquoted and not tag.endswith((":null", ":merge")) else tag
 
-    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+    def construct_scalar(self, node: Any) -> str:
+        """JSON escapes an emoji as two surrogates, which PyYAML leaves apart."""
+        return (
+            str(super().construct_scalar(node)).encode("utf-16", "surrogatepass").decode("utf-16")
+        )
+
+    def compose_mapping_node(self, anchor: Any) -> Any:
         """YAML would let the last of two lines win in silence."""
-        seen = set()
+        node, seen = super().compose_mapping_node(anchor), set()
         for key, _ in node.value:
             if isinstance(key, yaml.ScalarNode):
                 if key.value in seen:
@@ -38,7 +45,18 @@ class _Loader(yaml.SafeLoader):
                         problem=f"{key.value} is given twice", problem_mark=key.start_mark
                     )
                 seen.add(key.value)
-        return super().construct_mapping(node, deep)
+        return node
+
+
+class _Yaml11Loader(_Loader):
+    """YAML 1.1's types, except that 24:00:00 is a time and no number in base 60."""
+
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
+        tag = yaml.SafeLoader.resolve(self, kind, value, implicit)
+        return self.DEFAULT_SCALAR_TAG if tag.endswith((":int", ":float")) and ":" in value else tag
+
+
+_Loader.add_constructor("!unquoted", lambda _, node: Unquoted(node.value))
 
 
 def read_dotenv() -> dict[str, str]:
@@ -56,17 +74,24 @@ def load_hub_variables() -> None:
 
 
 def read_config(path: str) -> dict[Any, Any]:
+    """With YAML 1.2's types."""
+    return dict(resolved(read_as_typed(path)))
+
+
+def read_as_typed(path: str, yaml_1_1: bool = False) -> dict[Any, Any]:
+    """For `parse_model`, where each field decides what its value means."""
     text = _read(path)
     # JSON may be indented with tabs, which YAML refuses; inside a JSON string a tab is escaped.
     if text.lstrip().startswith("{"):
         text = text.replace("\t", " ")
     try:
         _check_shape(text, path)
-        config = yaml.load(text, _Loader) or {}
+        config = yaml.load(text, _Yaml11Loader if yaml_1_1 else _Loader) or {}
     except yaml.MarkedYAMLError as error:
         line = f" line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise P2PError(f"{path}{line}: not YAML or JSON ({error.problem}).") from None
-    except (yaml.YAMLError, ValueError) as error:
+        hint = " It has no-break spaces, which YAML takes for letters." * ("\xa0" in text)
+        raise P2PError(f"{path}{line}: not YAML or JSON ({error.problem}).{hint}") from None
+    except (yaml.YAMLError, ValueError, LookupError, AttributeError) as error:  # as in !!bool x
         raise P2PError(f"{path}: not YAML or JSON ({str(error).splitlines()[0]}).") from None
     if not isinstance(config, dict):
         raise P2PError(f"{path} must hold settings as `name: value` lines.")
@@ -74,7 +99,7 @@ def read_config(path: str) -> dict[Any, Any]:
 
 
 def read_model(path: str | Path, model: type[M]) -> M:
-    return parse_model(read_config(str(path)), model, path)
+    return parse_model(read_as_typed(str(path)), model, path)
 
 
 def parse_model(config: Mapping[Any, Any], model: type[M], path: str | Path) -> M:
@@ -86,7 +111,9 @@ def parse_model(config: Mapping[Any, Any], model: type[M], path: str | Path) -> 
             hint = suggestion(name, model.model_fields)
             raise P2PError(f"{path}: {key} is not a key of this config. {hint}".strip())
         if value not in (None, ""):
-            values[name] = value
+            if name in values:
+                raise P2PError(f"{path}: {name} is given twice. Keep one.")
+            values[name] = for_field(value, model.model_fields[name].annotation)
     try:
         return model.model_validate(values)
     except pydantic.ValidationError as error:
@@ -114,15 +141,33 @@ def suggestion(name: str, known: Iterable[str]) -> str:
 
 
 def _check_shape(text: str, path: str) -> None:
-    depth = 0
+    """The limits hold with every alias written out, or a short file could grow without end."""
+    size = 0
+    opened: list[tuple[str | None, int]] = []  # each open collection's anchor and start
+    heights = [0]  # of what each holds so far
+    anchors: dict[str | None, tuple[int, int]] = {}  # the size and height of each
     for event in yaml.parse(text):
-        # Aliases could make a short file expand without limit.
-        if isinstance(event, yaml.AliasEvent):
-            raise P2PError(f"{path} uses a YAML alias (*name). Write the value out.")
-        depth += isinstance(event, yaml.CollectionStartEvent)
-        depth -= isinstance(event, yaml.CollectionEndEvent)
-        if depth > MAX_DEPTH:
+        height = 0
+        if isinstance(event, yaml.ScalarEvent):
+            anchors[event.anchor] = max(1, len(event.value)), 0
+            size += max(1, len(event.value))
+        elif isinstance(event, yaml.AliasEvent):
+            if any(anchor == event.anchor for anchor, _ in opened):
+                raise P2PError(f"{path}: the alias *{event.anchor} lies in its own anchor.")
+            length, height = anchors.get(event.anchor, (0, 0))
+            size += length
+        elif isinstance(event, yaml.CollectionStartEvent):
+            opened.append((event.anchor, size))
+            heights.append(0)
+            size += 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            (anchor, start), height = opened.pop(), heights.pop() + 1
+            anchors[anchor] = size - start, height
+        heights[-1] = max(heights[-1], height)
+        if len(opened) + height > MAX_DEPTH:
             raise P2PError(f"{path} is nested more than {MAX_DEPTH} deep.")
+        if size > MAX_BYTES:
+            raise P2PError(f"{path} is over {MAX_BYTES >> 10} KiB with its aliases written out.")
 
 
 def _read(path: str) -> str:

@@ -8,6 +8,7 @@
 #SBATCH --time=12:00:00
 #SBATCH --exclusive
 #SBATCH --mem=0
+#SBATCH --mincpus=4
 # Two minutes before the time limit, the worker saves its place and requeues the job.
 #SBATCH --signal=B:USR1@120
 #SBATCH --requeue

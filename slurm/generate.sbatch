@@ -7,6 +7,7 @@
 #SBATCH --time=04:00:00
 #SBATCH --exclusive
 #SBATCH --mem=0
+#SBATCH --mincpus=4
 
 set -euo pipefail
 source "${P2P_SITE:-slurm/site.sh}"  # submit from the checkout, or set P2P_SITE

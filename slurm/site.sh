@@ -18,28 +18,21 @@ shared_folder="$SLURM_SUBMIT_DIR"
 
 # What follows is the same on every cluster.
 
-# Left to itself, srun inherits neither the job's CPUs nor the GPUs that --exclusive brought.
-on_every_node() {
-    srun --ntasks="$SLURM_JOB_NUM_NODES" --ntasks-per-node=1 --cpu-bind=none --export=ALL \
-        ${SLURM_CPUS_PER_TASK:+--cpus-per-task="$SLURM_CPUS_PER_TASK"} \
-        ${SLURM_GPUS_ON_NODE:+--gres=gpu:"$SLURM_GPUS_ON_NODE"} --kill-on-bad-exit=1 "$@"
-}
-
 run_stages() {
     P2P_RENDEZVOUS=$(mktemp -d "$shared_folder/.p2p-$SLURM_JOB_ID-XXXXXX")
     export P2P_RENDEZVOUS
     trap 'rm -rf "$P2P_RENDEZVOUS"' EXIT
     # These would beat SLURM's own numbering.
     unset RANK WORLD_SIZE LOCAL_RANK
-    on_every_node p2p "$@"
+    p2p srun -- p2p "$@"
 }
 
 echo "job $SLURM_JOB_ID, start $((${SLURM_RESTART_COUNT:-0} + 1)), on $SLURM_JOB_NODELIST"
-on_every_node --quiet sh -c '
-    names=$(nvidia-smi --query-gpu=name,memory.total --format=csv,noheader 2>/dev/null | sort -u)
-    echo "node $SLURMD_NODENAME: $SLURM_CPUS_ON_NODE CPUs, GPUs ${CUDA_VISIBLE_DEVICES:-none}" $names'
-
 if ! command -v p2p >/dev/null; then
     echo "error: p2p is not installed. Run \`uv sync\` in the checkout, or edit ${BASH_SOURCE[0]}." >&2
     exit 1
 fi
+
+p2p srun -- sh -c '
+    names=$(nvidia-smi --query-gpu=name,memory.total --format=csv,noheader 2>/dev/null | sort -u)
+    echo "node $SLURMD_NODENAME: $SLURM_CPUS_ON_NODE CPUs, GPUs ${CUDA_VISIBLE_DEVICES:-none}" $names'

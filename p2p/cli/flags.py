@@ -97,9 +97,9 @@ def add_sampling_flags(parser: argparse.ArgumentParser) -> None:
     add("--logprobs", metavar="N", help="report each token's logprob and the N likeliest")
 
 
-def settings_from(args: argparse.Namespace) -> Settings:
+def settings_from(args: argparse.Namespace, gpus: int | None = None) -> Settings:
     engine_args = args.engine_arg and dict(args.engine_arg)
-    return load_settings(vars(args) | {"engine_args": engine_args}, args.config)
+    return load_settings(vars(args) | {"engine_args": engine_args}, args.config, gpus)
 
 
 def _engine_arg(text: str) -> tuple[str, Any]:

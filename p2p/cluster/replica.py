@@ -1,23 +1,21 @@
 """The command that starts one replica, on this machine or across the nodes of this job."""
 
 import json
+import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from p2p.cluster import slurm
+from p2p.cluster.resources import Resources
 from p2p.errors import P2PError
 
 # -P: a folder called p2p in the job's working folder must not stand in for the package.
 P2P = (sys.executable, "-P", "-m", "p2p")
 
 _URL_FILE = "url"
-# Left to itself, srun inherits neither the job's CPUs nor the GPUs that --exclusive brought.
-_SRUN = (
-    "exec srun --ntasks-per-node=1 --export=ALL --kill-on-bad-exit=1 --cpu-bind=none"
-    " ${SLURM_CPUS_PER_TASK:+--cpus-per-task=$SLURM_CPUS_PER_TASK}"
-    ' ${SLURM_GPUS_ON_NODE:+--gres=gpu:$SLURM_GPUS_ON_NODE} "$@"'
-)
+_SETTINGS = ("P2P_", "VLLM_")
 _SET_HERE = ("model", "host", "port", "url-file", "rendezvous", "rank", "world-size")
 
 
@@ -26,9 +24,12 @@ def on_every_node(command: Sequence[str], nodes: int) -> list[str]:
 
     Task 0 runs on the first node, as the job's script does.
     """
-    if nodes == 1:
-        return list(command)
-    return ["sh", "-c", _SRUN, "sh", f"--nodes={nodes}", f"--ntasks={nodes}", "--", *command]
+    return list(command) if nodes == 1 else [*P2P, "srun", "--", *command]
+
+
+def on_node(node: str, command: Sequence[str]) -> list[str]:
+    """With all that the job has there, whatever else runs on it."""
+    return [*P2P, "srun", f"--node={node}", "--", *command]
 
 
 def serve_flags(options: Mapping[str, Any]) -> list[str]:
@@ -46,7 +47,7 @@ def serve_flags(options: Mapping[str, Any]) -> list[str]:
             name = "tensor-parallel-size"
         if value is True:
             flags.append(f"--{name}")
-        elif value is False and name == "speculate":  # YAML reads a bare `off` as false
+        elif value is False and name == "speculate":  # YAML 1.1 reads a bare `off` as false
             flags.append("--speculate=off")
         elif value is False:
             flags.append(f"--no-{name}")
@@ -74,6 +75,27 @@ def serve_command(
     if nodes > 1:
         own += [f"--rendezvous={folder}", f"--world-size={nodes}"]
     return on_every_node([*P2P, "serve", f"--model={model}", *flags, *own], nodes)
+
+
+def check_start(
+    model: str, flags: Sequence[str], nodes: int, gpus: int | None, resources: Resources
+) -> None:
+    """Refuses what `p2p serve` would on `nodes` nodes of `gpus` GPUs each, and starts nothing."""
+    command = [sys.executable, "-P", "-m", "p2p.cli.serve_check", str(gpus or 0)]
+    inherited = slurm.inherited()
+    # Others, such as PATH, may be right only on a node.
+    own = {k: v for k, v in resources.environment(inherited).items() if k.startswith(_SETTINGS)}
+    done = subprocess.run(
+        [*command, f"--model={model}", *flags, *[f"--world-size={nodes}"] * (nodes > 1)],
+        env=inherited | own | {"HF_HUB_OFFLINE": "1"},
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        errors="replace",
+    )
+    if done.returncode != 0:
+        cause = done.stderr.strip().rpartition("\n")[2] or f"exit code {done.returncode}."
+        raise P2PError(f"a replica could not start: {cause}")
 
 
 def forget_url(folder: Path) -> None:

@@ -1,9 +1,21 @@
 """What a job asks of SLURM, under the keys that batch and fleet configs share."""
 
 import re
+from collections.abc import Mapping
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PositiveInt,
+    StrictBool,
+)
+
+from p2p.cluster import variables
+from p2p.settings_values import switch
 
 _TIME = re.compile(r"(\d+-)?\d+(:\d+){0,2}|infinite|unlimited", re.IGNORECASE)
 # Options that a job script sets, with what to use in their place.
@@ -27,8 +39,13 @@ _SHORT |= {"c": "cpus-per-task", "N": "nodes", "n": "ntasks", "a": "array", "o":
 _SHORT |= {"e": "error", "D": "chdir", "W": "wait", "M": "clusters", "Q": "quiet"}
 _SHORT |= {"C": "constraint", "G": "gpus", "w": "nodelist", "x": "exclude", "d": "dependency"}
 _SHORT |= {"b": "begin", "L": "licenses", "H": "hold", "s": "oversubscribe"}
-_SECRET = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|API_?KEY|ACCESS_KEY)$", re.IGNORECASE)
-_NO_SECRETS = ("", "0", "1", "true", "false", "empty", "none")  # switches and placeholders
+_CPU_OPTIONS = {"cpus-per-task", "cpus-per-gpu", "mincpus", "exclusive"}
+_SECRET = re.compile(
+    r"(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|(API_?|ACCESS_|SECRET_|PRIVATE_)KEY|IROH_SEED)$", re.I
+)
+SECRET_TEXT = re.compile(r"\bhf_[A-Za-z0-9]{30,}|\bsk-[\w-]{32,}|://[^\s/:@]+:[^\s/@$]+@")
+# Switches and placeholders.
+_NO_SECRETS = ("", "0", "1", "true", "false", "yes", "no", "on", "off", "empty", "none")
 
 
 def is_secret(variable: str, value: str) -> bool:
@@ -72,7 +89,8 @@ def _variables(given: dict[str, str | None]) -> dict[str, str | None]:
     for name, value in given.items():
         if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII) or "\0" in (value or ""):
             raise ValueError(f"{name!r} cannot be a variable")
-        if value and is_secret(name, value):
+        is_named_secret = value and is_secret(name, value) and not variables.is_reference(value)
+        if is_named_secret or SECRET_TEXT.search(value or ""):
             raise ValueError(
                 f"{name} is a secret, and would be written to the job script. Export it in the "
                 "shell that submits instead: jobs inherit it"
@@ -99,7 +117,7 @@ class Resources(BaseModel):
     gres_per_node: Line | None = None
     # True, None or an empty value stands for an option that takes none.
     additional_sbatch_args: Annotated[
-        dict[str, Annotated[bool, Field(strict=True)] | Line | None],
+        dict[str, Annotated[StrictBool | Line | None, BeforeValidator(switch)]],
         AfterValidator(_sbatch_options),
     ] = Field(default_factory=dict)
     env_vars: Annotated[dict[str, Text | None], AfterValidator(_variables)] = Field(
@@ -116,13 +134,40 @@ class Resources(BaseModel):
             if value is not False
         }
 
+    def gpus(self, nodes: int) -> int:
+        """How many a job of `nodes` nodes asks for in all."""
+        return self.gpus_per_node * nodes or _count(self.options.get("gpus"))
+
     @property
     def gpus_per_node(self) -> int:
         gres = [each.split(":") for each in (self.gres_per_node or "").split(",")]
         if counts := [int(g[-1]) if g[-1].isdecimal() else 1 for g in gres if g[0] == "gpu"]:
             return sum(counts)
-        count = (self.options.get("gpus-per-node") or "").rpartition(":")[2]
-        return int(count) if count.isdecimal() else 0
+        return _count(self.options.get("gpus-per-node") or self.options.get("gpus-per-task"))
+
+    def known_gpus(self, nodes: int) -> int | None:
+        """The most that every node has. None if unknown: `--exclusive` brings all of a node's."""
+        is_exclusive = self.options.get("exclusive", "") is None
+        return None if is_exclusive else self.gpus(nodes) // nodes or None
+
+    def least_cpus(self, nodes: int) -> int | None:
+        """Unasked, SLURM gives a node one CPU. vLLM keeps one busy for each GPU, and two more."""
+        gpus = self.gpus(nodes) // nodes
+        return gpus + 2 if gpus and not self.options.keys() & _CPU_OPTIONS else None
+
+    def environment(self, inherited: Mapping[str, str]) -> dict[str, str]:
+        """With `env_vars` set one after another, as a job's script sets them."""
+        values = dict(inherited)
+        for name, text in self.env_vars.items():
+            if text:
+                values[name] = variables.expand(text, values)
+        return values
+
+
+def _count(request: str | None) -> int:
+    """Of a request such as 4, or h100:2,a100:2."""
+    counts = [each.rpartition(":")[2] for each in (request or "").split(",")]
+    return sum(int(count) for count in counts if count.isdecimal())
 
 
 def seconds(time: str | None) -> int | None:

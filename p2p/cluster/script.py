@@ -1,9 +1,10 @@
-"""Job scripts. Whatever a user typed reaches the job as it was typed."""
+"""Job scripts. What a user typed reaches the job as text, with only `env_vars` expanded."""
 
 import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from p2p.cluster import variables
 from p2p.cluster.resources import Resources
 from p2p.errors import P2PError
 
@@ -13,14 +14,26 @@ def render(
     nodes: int,
     command: Sequence[str],
     options: Mapping[str, str | None],
+    activation: str | None = None,
 ) -> str:
-    """A job with one task on each node. `command` replaces the shell, and so gets its signals."""
+    """A job with one task on each node. `command` replaces the shell, and so gets its signals.
+
+    `activation` is shell code, which runs before the variables are set.
+    """
     shape = {"nodes": str(nodes), "ntasks-per-node": "1", "open-mode": "append", "export": "ALL"}
+    if cpus := resources.least_cpus(nodes):
+        shape["mincpus"] = str(cpus)
     lines = ["#!/bin/bash"]
     for name, value in (resources.options | shape | dict(options)).items():
         lines.append(f"#SBATCH --{name}" + ("" if value is None else f"={_quoted(value)}"))
-    lines += ["", "set -euo pipefail"]
-    lines += [f"export {name}={shlex.quote(v)}" for name, v in resources.env_vars.items() if v]
+    lines.append("")
+    if activation:
+        # Such scripts read unset variables, and would take the job's arguments for their own.
+        lines += ['p2p_arguments=("$@")', "set -e --", f"eval {shlex.quote(activation)}"]
+        lines.append('set -- "${p2p_arguments[@]}"')
+    lines.append("set -euo pipefail")
+    exported = resources.env_vars.items()
+    lines += [f"export {name}={variables.for_shell(text)}" for name, text in exported if text]
     return "\n".join([*lines, f'exec {shlex.join(command)} "$@"', ""])
 
 

@@ -1,6 +1,7 @@
 """SLURM's commands. None needs slurmdbd, and their output is asked for field by field."""
 
 import os
+import re
 import subprocess
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -24,6 +25,8 @@ _OF_THIS_MACHINE = (
     *("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL"),
     *("RANK", "WORLD_SIZE", "LOCAL_RANK"),
 )
+_SHARE = re.compile(r"^ +Nodes=(\S+) CPU_IDs=\S* .*?GRES=(.*)$", re.MULTILINE)
+_GPUS = re.compile(r"(?:^|,)gpu(?::[^:(,]+)?:(\d+)(?=[(,]|$)")
 
 
 class SlurmError(P2PError):
@@ -79,6 +82,21 @@ def condition(job: str) -> tuple[str, str]:
     return state, reason
 
 
+def gpus_by_node(job: str) -> dict[str, int]:
+    """What a running job was given. No command prints that as a field of its own."""
+    # The id of an array's last task is the whole array's too.
+    records = re.split(r"^JobId=", _run(["scontrol", "--details", "show", "job", job]), flags=re.M)
+    own = next((record for record in records if record.startswith(f"{job} ")), "")
+    gpus = {
+        node: sum(map(int, _GPUS.findall(gres.strip())))
+        for nodes, gres in _SHARE.findall(own)
+        for node in _run(["scontrol", "show", "hostnames", nodes]).split()
+    }
+    if not gpus:
+        raise SlurmError(f"scontrol lists no nodes for job {job}. Is it running?")
+    return gpus
+
+
 def cancel(jobs: Iterable[str]) -> None:
     if ids := list(jobs):
         _run(["scancel", "--quiet", *ids])
@@ -89,17 +107,21 @@ def requeue(job: str) -> None:
     _run(["scontrol", "requeue", job])
 
 
-def _run(command: list[str], variables: Mapping[str, str] | None = None) -> str:
-    clean = {
+def inherited() -> dict[str, str]:
+    """This process's variables, without those of its own allocation or machine."""
+    return {
         name: value
         for name, value in os.environ.items()
         if name in _KEPT
         or not (name.startswith((*_NOT_INHERITED, "SBATCH_")) or name in _OF_THIS_MACHINE)
     }
+
+
+def _run(command: list[str], variables: Mapping[str, str] | None = None) -> str:
     try:
         done = subprocess.run(
             command,
-            env=clean | dict(variables or {}),
+            env=inherited() | dict(variables or {}),
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,

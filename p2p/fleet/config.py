@@ -20,12 +20,14 @@ from pydantic import (
     model_validator,
 )
 
+from p2p.cluster import replica
 from p2p.cluster.replica import serve_flags
 from p2p.cluster.resources import Line, Resources, Text, seconds
 from p2p.errors import P2PError
 from p2p.fleet.scaling import Policy
 from p2p.link.options import MAX_WORLD_SIZE
 from p2p.settings_files import read_model, spelling
+from p2p.settings_values import ENGINE_ARGUMENTS
 
 MAX_REPLICAS = 1024
 _REQUESTS_PER_REPLICA = 256
@@ -59,7 +61,7 @@ class Config(Resources):
     name: Annotated[Text, AfterValidator(_name)] | None = None
     stages: int = Field(default=1, ge=1, le=MAX_WORLD_SIZE)
     tensor_parallel_size: PositiveInt | Literal["auto"] = 1
-    engine_args: dict[str, JsonValue] = Field(default_factory=dict)
+    engine_args: Annotated[dict[str, JsonValue], ENGINE_ARGUMENTS] = Field(default_factory=dict)
 
     launcher: Annotated[Literal["local", "slurm"], BeforeValidator(spelling)] = "local"
     nodes: PositiveInt | None = None
@@ -151,3 +153,17 @@ def read(path: str) -> Config:
     except P2PError as error:
         raise P2PError(f"{path}: {error}") from None
     return config
+
+
+def check_start(config: Config, path: str) -> None:
+    """Refuses a config whose replicas could not start. The local launcher counts its own GPUs."""
+    if not config.max_replicas:
+        return
+    is_job = config.launcher == "slurm"
+    nodes = (config.nodes or config.stages) if is_job else 1
+    flags = [f"--stages={config.stages}"] * (nodes == 1) + config.flags
+    gpus = config.known_gpus(nodes) if is_job else None
+    try:
+        replica.check_start(config.model, flags, nodes, gpus, config)
+    except P2PError as error:
+        raise P2PError(f"{path}: {error}") from None

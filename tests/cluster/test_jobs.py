@@ -1,11 +1,14 @@
 import json
+import shlex
 import sys
 
 import pytest
 
 from p2p.cluster import script
 from p2p.cluster import slurm as calls
+from p2p.cluster.replica import on_every_node, on_node
 from p2p.cluster.resources import Resources
+from p2p.cluster.variables import escape
 from tests.support.serving import eventually
 
 pytestmark = pytest.mark.slurm
@@ -24,7 +27,9 @@ def submit(folder, resources, command, nodes=1, options=()):
 
 def test_odd_text_reaches_the_job_unchanged(slurm, tmp_path):
     folder, words = tmp_path / ODD, [ODD, "back\\slash", "two\nlines", ""]
-    resources = Resources(job_name=ODD + "\\", env_vars={"ODD": ODD + "\n"}, gres_per_node="gpu:1")
+    resources = Resources(
+        job_name=ODD + "\\", env_vars={"ODD": escape(ODD) + "\n"}, gres_per_node="gpu:1"
+    )
     job = submit(folder, resources, [sys.executable, "-c", REPORT, *words])
     assert slurm.ending(job) == "COMPLETED"
     arguments, env = json.loads((folder / f"{job}.log").read_text())
@@ -57,16 +62,37 @@ def test_jobs_are_found_and_cancelled_by_their_tag(slurm, tmp_path):
     eventually(lambda: list(slurm.jobs()) == [other])
 
 
-def test_each_node_runs_one_task_with_all_that_the_job_has_there(slurm, tmp_path):
-    task = "echo $SLURM_PROCID $SLURMD_NODENAME $CUDA_VISIBLE_DEVICES $SLURM_CPUS_ON_NODE"
-    start = (
-        "import os, subprocess, sys; from p2p.cluster.replica import on_every_node; "
-        "print(os.environ['SLURMD_NODENAME'], flush=True); "
-        f"subprocess.run(on_every_node(['sh', '-c', {task!r}], 2), check=True)"
+SHAPES = {
+    "--exclusive --cpus-per-task=3": ["4 2", "4 2"],
+    "--gpus=3 --cpus-per-gpu=2": ["4 2", "2 1"],
+    "--gpus-per-node=1 --cpus-per-task=3": ["3 1", "3 1"],
+    "--gpus-per-task=1 --ntasks-per-node=2 --cpus-per-task=2": ["4 2", "4 2"],
+    "--exclusive --gpus=3 --array=0-1": ["4 2", "4 2"],
+}
+
+
+def test_a_task_has_all_the_cpus_and_gpus_that_its_job_has_on_its_node(slurm, tmp_path):
+    count = (
+        'echo "$SLURM_PROCID $SLURM_CPUS_ON_NODE $(echo $CUDA_VISIBLE_DEVICES | tr , " " | wc -w)"'
     )
-    resources = Resources(cpus_per_node=3, additional_sbatch_args={"--exclusive": None})
-    job = submit(tmp_path, resources, [sys.executable, "-c", start], nodes=2)
+    task = ["sh", "-c", count]
+    alone = shlex.join(on_node("LAST", task)).replace(
+        "LAST", "$(scontrol show hostnames | tail -1)"
+    )
+    (tmp_path / "job").write_text(
+        f"#!/bin/sh -e\n{shlex.join(on_every_node(task, 2))} | sort\n{alone}\n"
+    )
+    for number, shape in enumerate(SHAPES):
+        logs = f"--output={number}.out", f"--error={number}.err"
+        slurm.run("sbatch", "-N2", *shape.split(), *logs, "job", cwd=tmp_path)
+    slurm.wait_until_empty()
+    for number, (shape, (first, last)) in enumerate(SHAPES.items()):
+        printed = (tmp_path / f"{number}.out").read_text().splitlines()
+        errors = (tmp_path / f"{number}.err").read_text()
+        assert printed == [f"0 {first}", f"1 {last}", f"0 {last}"], f"{shape}: {errors}"
+
+
+def test_a_job_that_asks_for_gpus_alone_gets_cpus_to_drive_them(slurm, tmp_path):
+    job = submit(tmp_path, Resources(gres_per_node="gpu:1"), [sys.executable, "-c", REPORT])
     assert slurm.ending(job) == "COMPLETED"
-    log = (tmp_path / f"{job}.log").read_text()
-    first, *lines = [line for line in log.splitlines() if not line.startswith("srun:")]
-    assert (first, sorted(lines)) == ("n1", ["0 n1 0,1 3", "1 n2 0,1 3"])
+    assert json.loads((tmp_path / f"{job}.log").read_text())[1]["SLURM_CPUS_ON_NODE"] == "3"

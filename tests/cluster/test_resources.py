@@ -50,6 +50,8 @@ def test_values_are_read_as_sbatch_users_mean_them(tmp_path):
         ("additional_sbatch_args: {--array: 0-3}", "clashes"),
         ("env_vars: {a b: 1}", "cannot be a variable"),
         ("env_vars: {HF_TOKEN: hf_hidden}", "HF_TOKEN is a secret"),
+        ("env_vars: {https_proxy: 'http://me:hf_hidden@proxy'}", "https_proxy is a secret"),
+        ("env_vars: {HF_TOKEN: '${MINE:-hf_hidden}'}", "HF_TOKEN is a secret"),
     ],
 )
 def test_a_bad_key_is_refused_by_name(tmp_path, text, words):

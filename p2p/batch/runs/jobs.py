@@ -61,7 +61,8 @@ def write_script(run: Run, config: Config) -> None:
     elif limit >= _SHORTEST_WARNED_S:
         options["signal"] = f"B:USR1@{min(WARNING_S, limit // 10)}"
     command = [*P2P, "batch", "part", f"--run-dir={run.folder}"]
-    text = script.render(config, config.num_nodes_per_inference_server, command, options)
+    nodes = config.num_nodes_per_inference_server
+    text = script.render(config, nodes, command, options, config.env_activation_command)
     files.replace(run.script_file, (_HEADER + _REMARK + text.removeprefix(_HEADER)).encode())
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from p2p.batch.runs.config import Config
-from p2p.cluster.resources import is_secret
+from p2p.cluster.resources import SECRET_TEXT, is_secret
 from p2p.errors import P2PError
 
 _SHORTEST = 8  # a shorter value would turn up in any text
@@ -18,7 +18,6 @@ _NAME = (
     r"|password|authorization)|token)"
 )
 _IN_A_COMMAND = re.compile(rf"(?:--{_NAME}[=\s]+|(?<![\w-]){_NAME}=)['\"]?[^\s$'\"`-]", re.I)
-_ANYWHERE = re.compile(r"\bhf_[A-Za-z0-9]{30,}|\bsk-[\w-]{32,}|://[^\s/:@]+:[^\s/@$]+@")
 _FIX = (
     "and it would be copied to the run's folder. Take it out, and export it (HF_TOKEN, "
     "VLLM_API_KEY, OPENAI_API_KEY) in the shell that submits: jobs inherit it."
@@ -41,13 +40,14 @@ def refuse_secrets_in(path: Path) -> None:
         raise P2PError(f"cannot read {path}: {error.strerror}.") from None
     text = content.decode(json.detect_encoding(content), "replace")
     for number, line in enumerate(text.splitlines(), 1):
-        if _ANYWHERE.search(line) or any(secret in line for secret in known):
+        if SECRET_TEXT.search(line) or any(secret in line for secret in known):
             raise P2PError(f"{path} line {number} holds a secret, {_FIX}")
 
 
 def _places(config: Config) -> Iterator[str]:
-    if _IN_A_COMMAND.search(config.inference_server_command or ""):
-        yield "inference_server_command"
+    for key in ("inference_server_command", "env_activation_command"):
+        if _IN_A_COMMAND.search(getattr(config, key) or ""):
+            yield key
     for key in ("engine_args", "dataset_kwargs", "completions_kwargs", "apply_udf_kwargs"):
         yield from _named_secrets(getattr(config, key), key)
 

@@ -47,7 +47,7 @@ def _check_weights(config: Config, settings: Settings) -> str:
     """Their fingerprint, which does not depend on how they are cut."""
     stages = config.num_nodes_per_inference_server * (settings.stages or 1)
     missing = sum(weigh(settings, rank, stages).missing_bytes for rank in range(stages))
-    if missing and config.env_vars["HF_HUB_OFFLINE"] in ("1", "true"):
+    if missing and config.is_offline:
         raise P2PError(
             f"{size_text(missing)} of {config.model} is not downloaded, and jobs work offline. "
             f"Run `hf download {config.model}`."

@@ -53,7 +53,7 @@ class _Attempt:
         try:
             config = run.config()
             self._max_restarts = config.max_restarts
-            with config.as_in_a_job(), stop.at_once():
+            with config.as_in_a_job(is_one=True), stop.at_once():
                 rows = fixed.unchanged_rows(run, config)
         except P2PError as error:
             raise _Refused(error) from None

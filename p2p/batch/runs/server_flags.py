@@ -1,21 +1,23 @@
-"""What a config says about its server's flags, learnt without starting or importing vLLM."""
+"""What a config says about its server's flags, and whether that server could start."""
 
-import importlib.util
+import math
 import re
-from pathlib import Path
 from typing import Any
 
 from p2p.batch.job import Job
 from p2p.batch.runs.config import Config
 from p2p.batch.worker.server import Server
+from p2p.cluster import replica
 from p2p.errors import P2PError
 from p2p.settings import Settings
-from p2p.settings_files import parse_model, spelling, suggestion
+from p2p.settings_files import parse_model, spelling
 
-# The files of vLLM that declare its flags, each as a field or in an add_argument call.
-_DECLARING = ("engine/arg_utils.py", "entrypoints/common/cli_args.py")
-_DECLARED = re.compile(r'^    (\w+): |"--([\w-]+)"', re.MULTILINE)
-_ALSO_OURS = ("engine_arg", "config")
+# Each multiplies the GPUs that a server needs. SGLang's data parallelism may share them.
+_SIZES = (
+    "-tensor[-_]parallel[-_]size|-?tp|-tp[-_]size",
+    "-pipeline[-_]parallel[-_]size|pp|-pp[-_]size",
+)
+_VLLM_SIZES = ("-data[-_]parallel[-_]size|dp",)
 # SGLang's names for what vLLM calls otherwise.
 _SYNONYMS = {"model_path": "model", "context_length": "max_model_len"}
 _SYNONYMS |= {"tokenizer_path": "tokenizer"}
@@ -36,25 +38,30 @@ def check(config: Config) -> None:
     Server(Job(config.data, config.base, server=config.server), config.base)
 
 
+def check_start(config: Config) -> None:
+    """Refuses a server that every job would fail to start. Call it as in a job."""
+    check(config)
+    nodes = config.num_nodes_per_inference_server
+    gpus = config.known_gpus(nodes)
+    if config.is_own_pipeline:
+        replica.check_start(config.data.model, config.server.flags, nodes, gpus, config)
+    elif gpus and (command := config.inference_server_command):
+        sizes = _SIZES + _VLLM_SIZES * ("vllm" in command and "sglang" not in command)
+        found = [re.findall(rf"\s-(?:{size})[=\s]+(\d{{1,9}})\b", command) for size in sizes]
+        needed = math.prod(int(each[-1]) for each in found if each)
+        if needed > config.gpus(nodes):
+            raise P2PError(
+                f"inference_server_command needs {needed} GPUs, but a replica asks for "
+                f"{config.gpus(nodes)}. Lower its parallel sizes, or raise gres_per_node."
+            )
+
+
 def settings(config: Config) -> Settings:
-    """Our pipeline's settings. A misspelt flag is refused here, and not hours later in a job."""
+    """Our pipeline's settings."""
     flags = given(config)
-    known = {*Settings.model_fields, *_ALSO_OURS, *_of_vllm()}
-    for name in flags:
-        if name.partition(".")[0].removeprefix("no_") not in known:
-            hint = suggestion(name, known).replace("_", "-") or "See `vllm serve --help=all`."
-            flag = name.replace("_", "-")
-            raise P2PError(f"engine_args: {flag} is not a flag of `p2p serve`. {hint}")
     ours = {name: value for name, value in flags.items() if name in Settings.model_fields}
     if ours.get("tensor_parallel_size") == "auto":
         del ours["tensor_parallel_size"]
     if ours.get("speculate") is False:
         del ours["speculate"]
     return parse_model(ours | {"model": config.data.model}, Settings, "engine_args")
-
-
-def _of_vllm() -> set[str]:
-    spec = importlib.util.find_spec("vllm")
-    assert spec and spec.origin
-    text = "".join((Path(spec.origin).parent / name).read_text() for name in _DECLARING)
-    return {spelling(field or flag) for field, flag in _DECLARED.findall(text)}

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from p2p.batch.runs import fixed, jobs, leaks
+from p2p.batch.runs import fixed, jobs, leaks, server_flags
 from p2p.batch.runs.folder import Run
 from p2p.cluster.slurm import SlurmError
 from p2p.errors import P2PError
@@ -21,6 +21,7 @@ def submit(run: Run, limit: int | None = None, retry_failed: bool = False) -> Su
     leaks.refuse_secrets(config, run.config_file)
     with config.as_in_a_job():
         fixed.unchanged_rows(run, config)
+        server_flags.check_start(config)
 
     with run.alone():
         # The queue is read before the progress: a job that ends in between shows in one of them.

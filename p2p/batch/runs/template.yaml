@@ -18,7 +18,8 @@ time_limit: "12:00:00"  # a job saves its work and requeues itself just before
 additional_sbatch_args:
   # exclude: node[01-04]
   # exclusive:
-env_vars:
+env_activation_command:  # a shell line that each job runs first, such as: module load cuda
+env_vars:  # these and the paths below may use $NAME
   HF_HUB_OFFLINE: "1"  # download the model and the data first
 max_restarts: 3  # of a part that keeps crashing
 
@@ -41,7 +42,7 @@ health_check_interval_seconds: 20
 
 # --- Data ---
 dataset_path:  # a file, a folder, or a dataset's name on the Hub
-dataset_type:  # jsonl, csv, parquet, hf or hf-disk; told from the path by default
+dataset_type:  # jsonl, csv, text, parquet, hf or hf-disk; told from the path by default
 dataset_kwargs:  # for the loader
   # split: train
 id_column_name:  # such as id

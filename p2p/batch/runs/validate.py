@@ -1,5 +1,6 @@
 """Checks a config, its model and its data as a job would meet them."""
 
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,7 +17,7 @@ def validate(config_file: Path, num_samples: int | None = None, sample_seed: int
     if config.output_path:
         fixed.check_outside_input(config, config.path(config.output_path), "output_path")
     with config.as_in_a_job():
-        server_flags.check(config)
+        server_flags.check_start(config)
         found = model.inspect(config)
         data = replace(config.data, num_samples=num_samples, sample_seed=sample_seed)
         tokenizer = str(found.folder) if found.folder else None
@@ -27,7 +28,12 @@ def validate(config_file: Path, num_samples: int | None = None, sample_seed: int
             f"{config.model} is no folder here and is not in the cache. Jobs work offline, so "
             "download it if the server needs it."
         )
-    if config.is_own_pipeline and not config.gpus_per_node:
+    findings.notes += [
+        f"env_vars.{name} holds a command, which stays text. Use env_activation_command to run it."
+        for name, text in config.env_vars.items()
+        if re.search(r"(?<!\\)\$\(|`", text or "")
+    ]
+    if config.is_own_pipeline and not config.gpus(1):
         findings.notes.append("gres_per_node asks for no GPU.")
     if config.num_inference_servers > (config.num_data_shards or config.num_inference_servers):
         findings.notes.append("There are more replicas than parts, so some will never start.")

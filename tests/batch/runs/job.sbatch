@@ -21,6 +21,6 @@
 #SBATCH --signal=B:USR1@120
 
 set -euo pipefail
-export NOTE='say "$x"'
+export NOTE='say "'${x:-}'"'
 export HF_HUB_OFFLINE=1
 exec PYTHON -P -m p2p batch part '--run-dir=/TMP/it'"'"'s $HOME 100%/run' "$@"

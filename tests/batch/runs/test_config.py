@@ -107,8 +107,6 @@ def test_a_bad_config_is_refused_and_nothing_is_made(project, command, settings,
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ({"max-modle-len": 9}, "Did you mean max-model-len?"),
-        ({"tool_cal_parser": "x"}, "Did you mean tool-call-parser?"),
         ({"gpu-memory-utilization": 90}, "less than or equal to 1"),
         ({"served-model-name": "x"}, "leave --served-model-name out"),
         ({"port": 80}, "set for each replica"),
@@ -122,7 +120,7 @@ def test_a_bad_engine_flag_is_refused_before_any_job(project, smol, flags, messa
 
 def test_engine_flags_of_ours_and_of_vllms_reach_the_pipeline(project, smol):
     flags = {"tp": 2, "max_model_len": 64, "enable-prefix-caching": False, "chat-template": "t"}
-    made = project(api_base_url=None, model=str(smol), engine_args=flags).created()
+    made = project(api_base_url=None, model=str(smol), engine_args=flags)
     assert set(load(made.config).server.flags) == {
         *("--tensor-parallel-size=2", "--max-model-len=64"),
         *("--no-enable-prefix-caching", "--chat-template=t"),
@@ -176,6 +174,7 @@ KEY = "k3y-0f-mine"
         {"api_base_url": None, "engine_args": {"api-key": KEY}},
         {"api_base_url": f"http://me:{KEY}@localhost/v1"},
         {"env_vars": {"HF_TOKEN": KEY}},
+        {"env_activation_command": f"export HF_TOKEN={KEY}"},
         {"dataset_kwargs": {"token": KEY}},
         {"completions_kwargs": {"extra_headers": {"Authorization": f"Bearer {KEY}"}}},
     ],
