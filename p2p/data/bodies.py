@@ -88,7 +88,8 @@ class Bodies:
                 used = (*keys, *self._inputs, "body")
                 row = row | {name: without_padding(row[name]) for name in used if name in row}
             given = {key: _cell(key, row[name]) for name, key in keys.items()} if keys else {}
-            taken, others = (*keys, *self._inputs), {}
+            taken = (*keys, *self._inputs)
+            others: dict[str, Any] = {}
             if envelope := self._from_envelope(row):
                 path, value, others = envelope
                 given |= {key: others.pop(key) for key in list(others) if key in _KNOWN}

@@ -158,8 +158,8 @@ def _constraint(name: str, kind: Any) -> Any:
 
 
 _Bias: Any = _then(_number(), lambda bias: min(max(bias, -100.0), 100.0))  # as vLLM's server does
-_Logprobs = Annotated[bool | _whole(-1), BeforeValidator(lambda x: _SPELT_BOOLS.get(str(x), x))]  # type: ignore[valid-type]
 _SPELT_BOOLS = {"0": 0, "1": 1}
+_Logprobs = Annotated[bool | _whole(-1), BeforeValidator(lambda x: _SPELT_BOOLS.get(str(x), x))]  # type: ignore[valid-type]
 _Structured: Any = _then(StructuredOutputs, lambda value: given(vars(value)))
 
 # The fields of vLLM's SamplingParams that a request may set.

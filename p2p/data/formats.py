@@ -106,7 +106,7 @@ def _choose(data: Data, folder: Path) -> list[Path]:
             f"save_to_disk (found {show_all(by_kind) or 'none'}). Name the format, or the files "
             f"with a glob such as '{folder}/*.jsonl'."
         )
-    chosen = by_kind.pop(kinds[0])  # type: ignore[call-overload]
+    chosen = by_kind.pop(kinds[0])
     if by_kind and not data.kind:
         left = (file.name for files in by_kind.values() for file in files)
         log.warning("%s is read as Parquet, without %s.", folder, show_all(left))
@@ -153,7 +153,7 @@ def _open_pipe(data: Data, path: Path) -> Source:
     with nullcontext(sys.stdin.buffer) if data.path == "-" else path.open("rb") as pipe:
         if pipe.isatty():
             log.warning("Type the prompts, one a line, then press Ctrl-D.")
-        while chunk := pipe.read1(1 << 20):  # type: ignore[attr-defined]
+        while chunk := pipe.read1(1 << 20):  # type: ignore[union-attr]
             if copy.tell() + len(chunk) > MAX_PIPE_BYTES:
                 raise P2PError(f"{name} has over {MAX_PIPE_BYTES >> 20} MiB. Save it as a file.")
             with in_temporary_folder():

@@ -48,9 +48,10 @@ def _borrowing_experts(built: Any) -> Iterator[None]:
         start, end, layers = make_layers(count, layer_fn, prefix)
         for number in (*range(end, count), *range(start)):
             # A layer enters itself in these, and shares its table of rotations with later ones.
+            experts: list[str] = []
             with (
                 patch.dict(built.static_forward_context),
-                patch.object(built, "static_all_moe_layers", []) as experts,
+                patch.object(built, "static_all_moe_layers", experts),
                 patch.dict(rotary_embedding._ROPE_DICT),
                 torch.device("meta"),
             ):

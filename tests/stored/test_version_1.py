@@ -13,10 +13,15 @@ from pathlib import Path
 
 import pytest
 
+from p2p.batch.job import Job
 from p2p.batch.runs import fixed
 from p2p.batch.runs.folder import Run
+from p2p.batch.worker.part import Part
 from p2p.batch.worker.work import work
 from p2p.cli.main import main
+from p2p.data.results.layout import Layout
+from p2p.data.rows import Rows
+from p2p.data.spec import Data
 from p2p.errors import P2PError
 from p2p.link.rendezvous import Rendezvous
 from p2p.shards.locate import locate
@@ -75,6 +80,14 @@ def test_a_killed_generate_resumes_on_its_shards_with_its_roster_and_keys(stored
     resumed = lines(stored / "killed.jsonl")
     assert [bool(line.pop("origin", None)) for line in resumed] == [0, 0, 1, 0, 1, 1]
     assert resumed == lines(stored / "finished.jsonl")
+
+
+@pytest.mark.parametrize(("folder", "length"), [("batch-jsonl", None), ("new", -1)])
+def test_plain_completions_keep_the_length_that_a_folder_began_with(stored, folder, length):
+    Path("plain.jsonl").write_text('{"prompt": "Hi"}')
+    job = Job(Data("plain.jsonl", "m", server="own"), stored / folder)
+    part = Part(job, Layout(job.output_dir, "jsonl", 0, 1), Rows(job.data), lock=None)
+    assert [row.body.get("max_tokens") for row in part.requests(None)] == [length]
 
 
 def test_a_stages_own_key_gives_the_same_id(stored, capsys, monkeypatch):

@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 
 from p2p import files
-from p2p.batch.runs import fixed, jobs, leaks
+from p2p.batch.runs import fixed, jobs, leaks, server_flags
 from p2p.batch.runs.config import Config
 from p2p.batch.runs.folder import Record, Run, load_config
 from p2p.data.rows import Rows
@@ -21,6 +21,7 @@ def create(
     config = load_config(config_file)
     leaks.refuse_secrets(config, config_file)
     record = Record(base=str(config.base), num_samples=num_samples, sample_seed=sample_seed)
+    record.variables = config.variables
     run = Run(folder.resolve(), record)
     if (existed := run.folder.exists()) and (run.folder.is_file() or any(run.folder.iterdir())):
         raise P2PError(
@@ -33,6 +34,7 @@ def create(
         run.make_folders()
         files.replace(run.config_file, config_file.read_bytes())
         with config.as_in_a_job():
+            server_flags.check_start(config)
             _fill(run, config)
     except BaseException:
         shutil.rmtree(run.folder, ignore_errors=True)

@@ -1,7 +1,6 @@
 """What may not change once a run is created, since its answers must belong together."""
 
 import hashlib
-import os
 from dataclasses import replace
 from pathlib import Path
 
@@ -21,17 +20,11 @@ _VERSION_1_FLAGS = ("revision", "tokenizer", "tokenizer_revision", "chat_templat
 
 
 def origin(run: Run, config: Config, rows: Rows) -> Origin:
-    """A server that could not start is refused."""
+    """Call it as in a job. A server that could not start is refused."""
     server_flags.check(config)
     if config.is_own_pipeline:
         model.inspect(config)
-    before = dict(os.environ)
-    os.environ.update({name: value for name, value in config.env_vars.items() if value})
-    try:
-        found = origins.of_job(run.job(config, 0), rows)
-    finally:
-        os.environ.clear()
-        os.environ.update(before)
+    found = origins.of_job(run.job(config, 0), rows)
     return found.knowing({"output_format": config.output_format})
 
 

@@ -32,6 +32,7 @@ class Record(msgspec.Struct, kw_only=True):
     num_samples: int | None
     sample_seed: int
     rows: list[int] = []  # of each part
+    variables: dict[str, str] | None = None  # that the config's paths name; version 1 has none
     origin: Origin | None = None
     fixed: dict[str, str] = {}  # what version 1 has in place of an origin
 
@@ -92,7 +93,8 @@ class Run:
             raise P2PError(f"this run has parts 0 to {self.parts[-1]}, and no part {part}.")
 
     def config(self) -> Config:
-        return configs.load(self.config_file, Path(self.record.base), quiet=True)
+        base, variables = Path(self.record.base), self.record.variables
+        return configs.load(self.config_file, base, quiet=True, variables=variables)
 
     def data(self, config: Config) -> Data:
         return replace(

@@ -13,12 +13,14 @@ import msgspec
 from p2p.batch import origin
 from p2p.batch.job import Job
 from p2p.batch.worker.report import Report
+from p2p.data.bodies import COMPLETION
 from p2p.data.results import disk, manifest
 from p2p.data.results.jsonl_store import JsonlStore
 from p2p.data.results.layout import Layout
-from p2p.data.results.origin import FINGERPRINT_PREFIX, Origin, digest
+from p2p.data.results.origin import BEGUN_IN_VERSION_1, FINGERPRINT_PREFIX, Origin, digest
 from p2p.data.results.responses import Result
 from p2p.data.rows import Row, Rows
+from p2p.data.sampling import NO_LIMIT
 from p2p.locks import Lock
 
 if TYPE_CHECKING:
@@ -45,7 +47,13 @@ class Part:
         return self._total - self.report.count
 
     def requests(self, skip: Callable[[int], bool]) -> Iterator[Row]:
-        return self._rows.requests(*self._share, skip)
+        """Folders begun in version 1 keep the server's 16 tokens for a plain completion."""
+        kept = manifest.read(self.layout) or Origin({}, {})
+        is_version_1 = kept.settings is None or BEGUN_IN_VERSION_1 in kept.facts
+        for row in self._rows.requests(*self._share, skip):
+            if self.job.data.server == "own" and not is_version_1 and row.path == COMPLETION:
+                row.body = row.body and {"max_tokens": NO_LIMIT} | row.body
+            yield row
 
     def recover(self) -> None:
         """Counts the results so far, and mends what a kill left."""

@@ -14,6 +14,7 @@ from p2p.errors import P2PError
 log = logging.getLogger(__name__)
 
 ABSENT = "none"
+BEGUN_IN_VERSION_1 = "format#first"  # a fact of results that began in version 1 of their format
 FINGERPRINT_PREFIX = "p2p-"  # before an origin's id, in a server's `system_fingerprint`
 _DIGEST = re.compile(r"[0-9a-f]{16}|[0-9a-f]{32}")
 
@@ -61,7 +62,9 @@ class Origin(msgspec.Struct, frozen=True):
                 f"{' and '.join(changes)} changed since the results in {place} were begun, and "
                 f"they must belong together. Undo that to resume, or {otherwise.rstrip('. ')}."
             )
-        return now if self.settings is None else self.knowing(now.facts)
+        if self.settings is None:
+            return now.knowing({BEGUN_IN_VERSION_1: "1"})
+        return self.knowing(now.facts)
 
 
 def digest(value: Any) -> str:

@@ -119,13 +119,14 @@ def test_a_program_on_the_port_of_the_workers_own_server_gets_no_request(rig, mo
 @pytest.mark.slow
 def test_a_worker_runs_its_own_engine(tmp_path):
     weights = checkpoints.build("llama", tmp_path / "model")
-    bodies = [{"prompt": f"row {number}"} for number in range(20)]
+    bodies = [{"prompt": f"row {number}", "max_tokens": 4} for number in range(20)]
     bodies[3] = {"prompt": "far too long " * 300}
     bodies[4] = {"messages": [{"role": "user", "content": "hi"}], "logprobs": True}
+    bodies[6] = {"prompt": "with no length", "ignore_eos": True}
     bodies[5] |= {"structured_outputs": {"choice": ["<think>abcdefg</think>yes"]}, "max_tokens": 40}
     rows = [{"custom_id": f"row-{n}", "body": body} for n, body in enumerate(bodies)]
     Path("in.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    words = ["batch", "run", "-i", "in.jsonl", "--model", weights, "--max-tokens", 4, "-tp", 1]
+    words = ["batch", "run", "-i", "in.jsonl", "--model", weights, "-tp", 1]
     words += ["--max_model_len", 128, "--dtype", "float32", "--max-num-seqs", 8]
     with Ranks(tmp_path) as ranks:
         worker = ranks.start(*words, script=None, cold=True, env={"RANK": 1, "WORLD_SIZE": 2})
@@ -143,6 +144,7 @@ def test_a_worker_runs_its_own_engine(tmp_path):
     assert by_id["row-3"]["response"]["status_code"] == 400
     assert "128" in by_id["row-3"]["error"]["message"]
     assert by_id["row-4"]["response"]["body"]["choices"][0]["logprobs"]["content"]
+    assert by_id["row-6"]["response"]["body"]["usage"]["total_tokens"] == 128
     thinking = by_id["row-5"]["counts"]
     assert 0 < thinking["answer_tokens"] <= 3 < thinking["completion_tokens"]
     assert json.loads((folder / "metadata.json").read_text())["tokens"]["rows_estimated"] == 0

@@ -1,3 +1,0 @@
-from p2p.data.results.layout import Layout
-
-__all__ = ["Layout"]
