@@ -22,7 +22,7 @@ def render(
     """
     shape = {"nodes": str(nodes), "ntasks-per-node": "1", "open-mode": "append", "export": "ALL"}
     if cpus := resources.least_cpus(nodes):
-        shape["mincpus"] = str(cpus)
+        shape["cpus-per-task"] = str(cpus)
     lines = ["#!/bin/bash"]
     for name, value in (resources.options | shape | dict(options)).items():
         lines.append(f"#SBATCH --{name}" + ("" if value is None else f"={_quoted(value)}"))

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 from starlette.datastructures import Headers
-from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -80,10 +80,21 @@ class Middleware:
             return refusals.error(503, f"the queue is full: {self._open} requests are open.")
         self._open += 1
         try:
+            # A body that comes in chunks has no length for the gate to see.
+            body = bytearray()
+            async for chunk in Request(scope, receive).stream():
+                body += chunk
+                if len(body) > refusals.MAX_BODY_BYTES:
+                    return refusals.error(413, refusals.TOO_LARGE)
+            receive = _replaying(guided.translated(bytes(body)), receive)
             if path.rpartition("/")[2] not in _NEED_NO_RING and (cause := await self._outage()):
                 return refusals.error(503, cause)
             with _kept_alive(send, self._keep_alive_s) as sending:
-                await self._app(scope, _checked(receive), sending)
+                await self._app(scope, receive, sending)
+            return None
+        except BadValue as error:
+            return refusals.error(400, str(error))
+        except ClientDisconnect:
             return None
         finally:
             self._open -= 1
@@ -113,23 +124,13 @@ def _response(answer: Answer) -> ASGIApp:
     return Response(answer.body, answer.status, answer.headers)
 
 
-def _checked(receive: Receive) -> Receive:
-    """Gives the body in one piece. One that comes in chunks has no length for the gate to see."""
+def _replaying(body: bytes, receive: Receive) -> Receive:
+    unread = [{"type": "http.request", "body": body}]
 
-    async def whole() -> Message:
-        body = bytearray()
-        while (message := await receive())["type"] == "http.request":
-            body += message.get("body", b"")
-            if len(body) > refusals.MAX_BODY_BYTES:
-                raise HTTPException(413, refusals.TOO_LARGE)
-            if not message.get("more_body"):
-                try:
-                    return {"type": "http.request", "body": guided.translated(bytes(body))}
-                except BadValue as error:
-                    raise HTTPException(400, str(error)) from None
-        return message
+    async def again() -> Message:
+        return unread.pop() if unread else await receive()
 
-    return whole
+    return again
 
 
 @contextmanager

@@ -83,13 +83,14 @@ def test_a_task_has_all_the_cpus_and_gpus_that_its_job_has_on_its_node(slurm, tm
         f"#!/bin/sh -e\n{shlex.join(on_every_node(task, 2))} | sort\n{alone}\n"
     )
     for number, shape in enumerate(SHAPES):
-        logs = f"--output={number}.out", f"--error={number}.err"
+        logs = f"--output={number}.out", f"--error={number}.err", "--open-mode=append"
         slurm.run("sbatch", "-N2", *shape.split(), *logs, "job", cwd=tmp_path)
     slurm.wait_until_empty()
     for number, (shape, (first, last)) in enumerate(SHAPES.items()):
         printed = (tmp_path / f"{number}.out").read_text().splitlines()
         errors = (tmp_path / f"{number}.err").read_text()
-        assert printed == [f"0 {first}", f"1 {last}", f"0 {last}"], f"{shape}: {errors}"
+        expected = [f"0 {first}", f"1 {last}", f"0 {last}"] * (2 if "--array" in shape else 1)
+        assert sorted(printed) == sorted(expected), f"{shape}: {errors}"
 
 
 def test_a_job_that_asks_for_gpus_alone_gets_cpus_to_drive_them(slurm, tmp_path):

@@ -27,7 +27,7 @@ def test_a_mistake_at_one_rank_ends_the_job_with_its_cause(slurm, tmp_path, mode
     arguments = ["--model", model("llama"), "--prompt-file", "absent.jsonl"]
     job = Job(slurm, tmp_path, "generate", *arguments, options=["-N", 2, "--gpus-per-node=2"])
     assert job.ending() == "FAILED"
-    assert "cannot read the prompt file absent.jsonl" in job.log
+    assert "the input absent.jsonl does not exist" in job.log
     assert "node n1: 4 CPUs, GPUs 0,1" in job.log and "node n2: 4 CPUs, GPUs 0,1" in job.log
     assert not list(tmp_path.glob(".p2p-*"))
 

@@ -155,7 +155,7 @@ def test_mambas_convolution_step_continues_the_sequence():
     states, slots = torch.zeros(5, 6, 3), torch.tensor([3, 1])
     states[slots] = x[..., :3]
 
-    out = mamba.convolve_step(x[..., 3], states, weight, bias, None, slots, None, 0)
+    out = mamba.convolve_step(x[..., 3], states, weight, bias, None, slots)
 
     assert_close(out, torch.conv1d(x, weight[:, None], bias, groups=6)[..., 0])
     assert torch.equal(states[slots], x[..., 1:])

@@ -33,6 +33,9 @@ sys.path.append(str(Path(__file__).parents[2]))
 from p2p.serve import proof
 from p2p.serve.gate import Gate
 
+if sys.argv[1] == "srun":
+    os.execv(sys.executable, [sys.executable, "-m", "p2p", *sys.argv[1:]])
+
 parser = argparse.ArgumentParser()
 for flag in ("--model", "--host", "--port", "--url-file"):
     parser.add_argument(flag)

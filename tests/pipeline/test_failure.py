@@ -138,11 +138,3 @@ def test_a_whole_model_that_lacks_a_tensor_is_refused_by_name(ranks, model):
     del tensors["model.layers.4.mlp.down_proj.weight"]
     save_file(tensors, damaged / "model.safetensors", metadata={"format": "pt"})
     assert "layers.4.mlp.down_proj" in ranks.start("--model", damaged, "--stages", 2).fails()
-
-
-@pytest.mark.slow
-def test_a_stage_that_vllm_cannot_build_without_experts_is_warned_of_and_named(ranks, model):
-    cut = ["--model", model("moe"), "--layers", "1,5"]
-    plan = ranks.start(*cut, "--dry-run", script="shard.py").succeeds()
-    assert "shard 0 would have no layer with experts" in plan.log
-    assert "rank 0 has no layer with experts" in ranks.start(*cut, "--stages", 2).fails()

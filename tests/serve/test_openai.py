@@ -7,7 +7,7 @@ import jsonschema
 import openai
 import pytest
 
-from p2p.serve.gate import MAX_BODY_BYTES
+from p2p.serve.refusals import MAX_BODY_BYTES
 from tests.support import reference
 from tests.support.serving import eventually
 

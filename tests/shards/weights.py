@@ -57,7 +57,7 @@ def read_stage(weights):
 
 
 def layer_numbers(names):
-    return sorted({int(name.split(".")[2]) for name in names if name.startswith("model.layers.")})
+    return sorted({int(name.split(".")[2]) for name in names if name.split(".")[1] == "layers"})
 
 
 def outside_layers(names, prefix="model.layers."):

@@ -5,6 +5,7 @@ from contextlib import suppress
 from p2p import files
 from p2p.cluster import script, slurm
 from p2p.cluster.replica import serve_command
+from p2p.cluster.variables import escape
 from p2p.fleet.config import MAX_REPLICAS, Config
 from p2p.fleet.home import Home
 from p2p.fleet.launchers import Job
@@ -36,6 +37,8 @@ class SlurmLauncher:
             "no-requeue": None,
         }
         path = folder / "job.sh"
+        as_text = {name: text and escape(text) for name, text in config.env_vars.items()}
+        config = config.model_copy(update={"env_vars": as_text})
         files.replace(path, script.render(config, self._nodes, command, options).encode())
         self._ids[name] = slurm.submit(path)
         return Job(f"job {self._ids[name]}", waits_for="submitted")

@@ -152,7 +152,7 @@ def test_a_setting_that_decides_answers_is_refused_by_name(project, smol, edit, 
     made = project(api_base_url=None, model=str(smol))
     made.created().edit(**edit)
     run = Run.open(made.run)
-    with pytest.raises(P2PError, match=re.escape(named)):
+    with run.config().as_in_a_job(), pytest.raises(P2PError, match=re.escape(named)):
         fixed.unchanged_rows(run, run.config())
 
 

@@ -79,7 +79,7 @@ def test_a_job_gets_odd_text_unchanged_and_no_allocation_and_shows_no_secret(slu
         job_name=odd,
         num_nodes_per_inference_server=2,
         gres_per_node="gpu:2",
-        env_vars={"NOTE": odd},
+        env_vars={"NOTE": odd.replace("$", "\\$")},
         **served_by(
             'printf "%s\\n" "$NOTE" "$SLURM_JOB_NAME" "$MASTER_NODE" "$CUDA_VISIBLE_DEVICES" '
             '"$HF_HUB_OFFLINE ${#HF_TOKEN} $SLURM_MEM_PER_CPU$SLURM_CPU_BIND_OUTER" '
