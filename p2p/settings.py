@@ -9,13 +9,13 @@ import pydantic
 from pydantic import BeforeValidator, Field, JsonValue, NonNegativeInt, PositiveInt
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
 
+from p2p.configs.files import read_as_typed, read_dotenv, spelling, suggestion
+from p2p.configs.values import ENGINE_ARGUMENTS, for_field, switch
 from p2p.errors import P2PError
-from p2p.link.options import MAX_WORLD_SIZE, LinkOptions
-from p2p.link.roster_file import KEYS_FOLDER, key_path, read_roster
-from p2p.pipeline.devices import visible_gpus
-from p2p.ring.speculation import MAX_DRAFT_TOKENS
-from p2p.settings_files import read_as_typed, read_dotenv, spelling, suggestion
-from p2p.settings_values import ENGINE_ARGUMENTS, for_field, switch
+from p2p.machine.devices import visible_gpus
+from p2p.protocol.speculation import MAX_DRAFT_TOKENS
+from p2p.transport.options import MAX_WORLD_SIZE, LinkOptions
+from p2p.transport.roster_file import KEYS_FOLDER, key_path, read_roster
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MAX_SILENCE_S = 30  # QUIC gives a connection up by then, and that cannot be set

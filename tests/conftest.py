@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from p2p.bench.isolation import isolate, isolate_thread
-from p2p.bench.models import fetch_model
+from p2p.cli.bench.isolation import isolate, isolate_thread
+from p2p.cli.bench.models import fetch_model
 from p2p.errors import P2PError
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -6,10 +6,10 @@ import os
 
 import msgspec
 
+from p2p.deploy.fleet import config as config_file
+from p2p.deploy.fleet import overview as status
+from p2p.deploy.fleet.home import Home
 from p2p.errors import P2PError
-from p2p.fleet import config as config_file
-from p2p.fleet import status
-from p2p.fleet.home import Home
 from p2p.serve import access
 from p2p.serve.gate import Gate
 from p2p.serve.origins import Origins
@@ -40,7 +40,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _serve(path: str, host: str, port: int, origins: Origins) -> None:
-    from p2p.fleet import run as fleet
+    from p2p.deploy.fleet import run as fleet
     from p2p.serve.listener import Listener
 
     config = config_file.read(path)

@@ -13,13 +13,14 @@ from p2p.cli import flags, inputs
 from p2p.data.prompts import Request
 from p2p.data.results import model
 from p2p.data.results.writer import ResultWriter, print_requests
+from p2p.engine import launch
+from p2p.engine.leader.drain import Drain
 from p2p.errors import P2PError
-from p2p.pipeline import launch, rank
-from p2p.pipeline.drain import Drain
+from p2p.node import rank
 from p2p.settings import Settings
 
 if TYPE_CHECKING:
-    from p2p.engine.generator import Generator
+    from p2p.engine.leader.generator import Generator
 
 log = logging.getLogger(__name__)
 

@@ -4,8 +4,8 @@ import argparse
 import logging
 
 from p2p import logs
-from p2p.link.presence import lasting_identity
 from p2p.settings import load_settings, variable
+from p2p.transport.presence import lasting_identity
 
 log = logging.getLogger(__name__)
 

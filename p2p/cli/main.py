@@ -11,9 +11,9 @@ from importlib.metadata import version
 from typing import Any, NoReturn
 
 from p2p import logs, telemetry
+from p2p.configs.files import load_hub_variables
 from p2p.errors import P2PError
-from p2p.pipeline import process
-from p2p.settings_files import load_hub_variables
+from p2p.node import process
 
 # Each is a module of this package with `add_arguments(parser)` and `run(args)`,
 # or a package with COMMANDS of its own.

@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 from p2p import files
 from p2p.cli import flags
-from p2p.cluster.tunnel import directions
+from p2p.deploy.cluster.tunnel import directions
+from p2p.engine import launch
+from p2p.engine.leader.drain import Drain, is_requeue
 from p2p.errors import P2PError
-from p2p.pipeline import launch, rank
-from p2p.pipeline.drain import Drain, is_requeue
+from p2p.node import rank
 from p2p.serve import access, proof
 from p2p.serve.front import Front, Start
 from p2p.serve.gate import Gate
@@ -20,7 +21,7 @@ from p2p.serve.refusals import KEY_VARIABLE
 from p2p.settings import Settings
 
 if TYPE_CHECKING:
-    from p2p.engine.server import Server
+    from p2p.engine.leader.server import Server
 
 log = logging.getLogger(__name__)
 
@@ -105,7 +106,7 @@ def _serve(
     settings: Settings, others: list[str], listener: Listener, front: Front, has_key: bool
 ) -> None:
     def build(leader: rank.Leader) -> "Server":
-        from p2p.engine.server import Server
+        from p2p.engine.leader.server import Server
 
         return Server(
             leader, front, settings.model, _fingerprint(settings, others), settings.max_queued

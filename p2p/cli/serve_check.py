@@ -11,8 +11,9 @@ from typing import NoReturn
 
 from p2p.cli import flags, serve
 from p2p.errors import P2PError
-from p2p.pipeline import devices, rank
-from p2p.ring import options, speculation
+from p2p.machine import devices
+from p2p.node import rank
+from p2p.protocol import options, speculation
 from p2p.serve.front import Front, Start
 from p2p.settings import Settings
 from p2p.shards.locate import locate

@@ -2,7 +2,7 @@
 
 import argparse
 
-from p2p.cluster import step
+from p2p.deploy.cluster import step
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

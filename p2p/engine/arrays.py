@@ -5,7 +5,7 @@ import math
 import numpy as np
 import torch
 
-from p2p.ring.messages import Array, ProtocolError
+from p2p.protocol.messages import Array, ProtocolError
 
 DTYPES = {str(v).removeprefix("torch."): v for v in vars(torch).values() if type(v) is torch.dtype}
 

@@ -9,14 +9,15 @@ from vllm.config import VllmConfig
 from vllm.engine.arg_utils import EngineArgs
 from vllm.usage.usage_lib import UsageContext
 
-from p2p.engine import loader, lone_workers, patches
-from p2p.engine.drafts import DraftingScheduler
-from p2p.engine.executor import RingExecutor
-from p2p.engine.scheduler import RingScheduler
+from p2p.engine.compat import lone_workers, patches
+from p2p.engine.leader.executor import RingExecutor
+from p2p.engine.leader.scheduler import RingScheduler
+from p2p.engine.speculation.scheduler import DraftingScheduler
+from p2p.engine.stage import loader
 from p2p.errors import P2PError
-from p2p.ring.messages import Scalar
-from p2p.ring.options import ADOPTED
-from p2p.ring.speculation import MAX_DRAFT_TOKENS, Speculation, is_lookup, with_schedule
+from p2p.protocol.messages import Scalar
+from p2p.protocol.options import ADOPTED
+from p2p.protocol.speculation import MAX_DRAFT_TOKENS, Speculation, is_lookup, with_schedule
 from p2p.shards.locate import StageWeights
 
 

@@ -9,8 +9,8 @@ import warnings
 from functools import partial
 from pathlib import Path
 
-from p2p import telemetry
-from p2p.engine import cpu, nvml
+from p2p import cpu, telemetry
+from p2p.machine import nvml
 
 _DEFAULTS = {
     "VLLM_RAISE_ON_LOGIT_NANS": "1",

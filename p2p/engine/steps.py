@@ -17,7 +17,7 @@ from vllm.v1.core.sched.output import (
 from vllm.v1.outputs import LogprobsLists, LogprobsTensors, ModelRunnerOutput
 
 from p2p.engine import arrays
-from p2p.ring.messages import (
+from p2p.protocol.messages import (
     Grammar,
     Logprobs,
     NewRequest,

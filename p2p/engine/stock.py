@@ -8,7 +8,7 @@ from vllm.engine.arg_utils import EngineArgs
 from vllm.usage.usage_lib import UsageContext
 from vllm.v1.executor.multiproc_executor import MultiprocExecutor
 
-from p2p.engine.generator import Generator
+from p2p.engine.leader.generator import Generator
 
 _DEFAULTS = {
     "language_model_only": True,

@@ -19,7 +19,7 @@ from vllm.v1.core.single_type_kv_cache_manager import SingleTypeKVCacheManager
 from vllm.v1.worker.worker_base import CompilationTimes
 
 from p2p.engine import arrays
-from p2p.ring.messages import ProtocolError
+from p2p.protocol.messages import ProtocolError
 
 
 def pack(value: Any) -> bytes:

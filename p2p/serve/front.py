@@ -56,7 +56,7 @@ class Front:
         ours, theirs = socket.socketpair()
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "p2p.engine.front", str(theirs.fileno())],
+                [sys.executable, "-P", "-m", "p2p.engine.leader.front", str(theirs.fileno())],
                 pass_fds=[fd for fd in (theirs.fileno(), start.socket_fd) if fd is not None],
                 stdin=subprocess.DEVNULL,
                 stdout=sys.stderr.fileno(),

@@ -11,7 +11,7 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 
-from p2p.ring.status import HopStatus, RingStatus, State
+from p2p.protocol.status import HopStatus, RingStatus, State
 
 _PATHS = get_args(HopStatus.__annotations__["path"])
 

@@ -11,7 +11,7 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from p2p.data.values import BadValue
-from p2p.ring.status import RingStatus
+from p2p.protocol.status import RingStatus
 from p2p.serve import guided, refusals
 from p2p.serve.gate import HEALTH, Gate
 from p2p.serve.origins import Origins

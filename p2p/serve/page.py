@@ -9,7 +9,7 @@ import msgspec
 from fastapi import APIRouter, Response
 from fastapi.responses import HTMLResponse
 
-from p2p.ring.status import RingStatus
+from p2p.protocol.status import RingStatus
 
 # Joined in this order into one script.
 _SCRIPTS = ("dom.js", "rates.js", "diagram.js", "stages.js", "chart.js", "chat.js", "main.js")

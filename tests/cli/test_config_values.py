@@ -3,8 +3,8 @@
 import pytest
 
 from p2p.batch.runs.config import load
+from p2p.deploy.fleet import config as fleet
 from p2p.errors import P2PError
-from p2p.fleet import config as fleet
 from p2p.settings import load_settings
 
 

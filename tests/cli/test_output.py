@@ -23,6 +23,6 @@ def test_text_and_paths_in_any_script_work_in_the_c_locale(tmp_path, utf8_mode):
 
 def test_a_line_is_printed_once_whatever_a_library_does_to_the_root_logger():
     code = "import logging, p2p.logs; p2p.logs.configure(); logging.warning('theirs'); "
-    code += "logging.getLogger('p2p.pipeline.rank').info('ready')"
+    code += "logging.getLogger('p2p.node.rank').info('ready')"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert done.stderr.splitlines() == ["WARNING:root:theirs", "ready"]

@@ -6,9 +6,9 @@ import pytest
 from p2p.cli import generate, serve
 from p2p.cli.flags import settings_from
 from p2p.cli.main import with_dashes
+from p2p.configs.files import load_hub_variables
 from p2p.errors import P2PError
 from p2p.settings import Settings
-from p2p.settings_files import load_hub_variables
 
 
 @pytest.fixture(autouse=True)

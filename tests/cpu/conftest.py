@@ -2,7 +2,7 @@
 
 import os
 
-from p2p.engine.cpu import prepare_environment
+from p2p.cpu import prepare_environment
 
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 prepare_environment()

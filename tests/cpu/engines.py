@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 from unittest import mock
 
-from p2p.engine.cpu import prepare_environment
+from p2p.cpu import prepare_environment
 
 PROMPTS = [list(range(10, 60)), [7], list(range(10, 75)), list(range(300, 333))]
 SEEDED = {"temperature": 0.9, "top_k": 50, "top_p": 0.9, "min_p": 0.01, "seed": 11}
@@ -61,7 +61,7 @@ def run_steps(llm):
 
 def compare_fused(llm, model):
     """A prompt's log-probabilities by the fused kernel, and then layer by layer."""
-    from p2p.engine.cpu.decoder import Stretch
+    from p2p.cpu.decoder import Stretch
 
     for name, weight in model.named_parameters():
         if name.endswith("bias"):

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from p2p.engine.cpu.attention import Batch, PagedAttention
+from p2p.cpu.attention import Batch, PagedAttention
 
 BLOCKS_EACH = 7
 
@@ -113,5 +113,5 @@ def test_the_bits_depend_on_neither_the_batch_nor_the_cuts_nor_the_threads(dtype
     requests = random_requests(LENGTHS, dtype=dtype)
     (alone,) = paged(requests[:1], [[1]] * 100, window=40)
 
-    monkeypatch.setattr("p2p.engine.cpu.attention.threads_for", lambda work: 3)
+    monkeypatch.setattr("p2p.cpu.attention.threads_for", lambda work: 3)
     assert torch.equal(paged(requests, STEPS, window=40)[0], alone)

@@ -14,8 +14,8 @@ from vllm.model_executor.layers.activation import GeluAndMul, SiluAndMul
 from vllm.model_executor.layers.layernorm import GemmaRMSNorm, RMSNorm
 from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 
-from p2p.engine.cpu import experts, layers, linear, mamba
-from p2p.engine.cpu.runner.sampling import pick_tokens
+from p2p.cpu import experts, layers, linear, mamba
+from p2p.cpu.runner.sampling import pick_tokens
 
 both_types = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 

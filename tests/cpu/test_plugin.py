@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 from vllm.config import CacheConfig, ParallelConfig, VllmConfig
 
-from p2p.engine import cpu
+from p2p import cpu
 from p2p.errors import P2PError
 
 
@@ -60,11 +60,11 @@ def test_the_plugin_steps_in_where_no_gpu_is_visible(machine, facts):
 
 
 def test_deciding_imports_nothing_heavy():
-    script = "import sys, p2p.engine.cpu as cpu; cpu.prepare_environment(); print(*sys.modules)"
+    script = "import sys, p2p.cpu as cpu; cpu.prepare_environment(); print(*sys.modules)"
 
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
 
-    assert "p2p.engine.cpu" in loaded
+    assert "p2p.cpu" in loaded
     assert not {"torch", "vllm", "triton", "numba", "numpy"} & set(loaded)
 
 
@@ -86,9 +86,9 @@ def test_a_cache_that_the_kernels_cannot_use_is_refused(options, message):
 
 PRODUCT = """
 import sys, torch
-from p2p.engine.cpu import linear
-from p2p.engine.cpu.native.elementwise import rms_norm
-from p2p.engine.cpu.native.jit import LIKE
+from p2p.cpu import linear
+from p2p.cpu.native.elementwise import rms_norm
+from p2p.cpu.native.jit import LIKE
 
 for dtype in (getattr(torch, name) for name in sys.argv[1:]):
     x, weight = torch.full((1, 20), 3, dtype=dtype), torch.ones(20, 20, dtype=dtype)

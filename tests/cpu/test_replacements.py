@@ -10,9 +10,9 @@ from torch.testing import assert_close
 from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p_pytorch
 from vllm.v1.worker.gpu.metrics import logits as nan_counting
 
-from p2p.engine.cpu import runner
-from p2p.engine.cpu.patching import originals
-from p2p.engine.cpu.runner.registry import REPLACEMENTS
+from p2p.cpu import runner
+from p2p.cpu.patching import originals
+from p2p.cpu.runner.registry import REPLACEMENTS
 from tests.cpu.cases import CASES, VOCABULARY, Step
 from tests.support.interpreter import speed_up_interpreter
 

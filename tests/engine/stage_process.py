@@ -15,14 +15,14 @@ from vllm.compilation.counter import compilation_counter
 from p2p.data.prompts import Request
 from p2p.engine import environment
 from p2p.engine.config import build_config, model_wide
-from p2p.engine.executor import RingExecutor
-from p2p.engine.generator import Generator
-from p2p.engine.stage import Stage
-from p2p.engine.worker import StageWorker
-from p2p.link.channel import Received
-from p2p.ring import messages, options
-from p2p.ring.pacing import Pacer
+from p2p.engine.leader.executor import RingExecutor
+from p2p.engine.leader.generator import Generator
+from p2p.engine.stage.program import Stage
+from p2p.engine.stage.worker import StageWorker
+from p2p.planning.pacing import Pacer
+from p2p.protocol import messages, options
 from p2p.shards.locate import locate
+from p2p.transport.channel import Received
 
 
 class QueueChannel:

@@ -26,15 +26,18 @@ from vllm.v1.worker.gpu.pp_utils import PPHandler
 from vllm.v1.worker.gpu_worker import Worker
 
 import p2p.engine
-from p2p.engine import drafter, kv_groups, patches, sampled, steps
-from p2p.engine.executor import RingExecutor
-from p2p.engine.handoff import RingTransport, SharedTransport
-from p2p.engine.sampled import RingPPHandler
-from p2p.engine.scheduler import RingScheduler
-from p2p.engine.worker import StageWorker
-from p2p.ring import options
-from p2p.ring.messages import Method
-from p2p.ring.pacing import max_depth
+from p2p.engine import steps
+from p2p.engine.compat import kv_groups, patches
+from p2p.engine.leader.executor import RingExecutor
+from p2p.engine.leader.scheduler import RingScheduler
+from p2p.engine.speculation import drafter
+from p2p.engine.stage import sampled
+from p2p.engine.stage.handoff import RingTransport, SharedTransport
+from p2p.engine.stage.sampled import RingPPHandler
+from p2p.engine.stage.worker import StageWorker
+from p2p.planning.pacing import max_depth
+from p2p.protocol import options
+from p2p.protocol.messages import Method
 
 VLLM = Path(vllm.__file__).parent
 ENGINE = Path(p2p.engine.__file__).parent

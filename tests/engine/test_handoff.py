@@ -10,9 +10,10 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from vllm.model_executor.models.registry import ModelRegistry
 from vllm.sequence import IntermediateTensors
 
-from p2p.engine import arrays, int8
-from p2p.engine.handoff import RingTransport
-from p2p.ring.messages import Array, ProtocolError
+from p2p.engine import arrays
+from p2p.engine.stage import int8
+from p2p.engine.stage.handoff import RingTransport
+from p2p.protocol.messages import Array, ProtocolError
 from p2p.shards.architectures import ADDS_RESIDUAL, PASSES_ONE
 
 GPU = torch.device("cuda:0")

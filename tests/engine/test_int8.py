@@ -5,7 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from p2p.engine import int8
+from p2p.engine.stage import int8
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 
@@ -69,7 +69,7 @@ def test_packing_leaves_its_inputs_alone_and_takes_strided_ones():
 
 
 def test_the_benchmark_finds_a_small_but_real_change_in_a_real_model(smol):
-    from p2p.bench.int8 import measure
+    from benchmarks.int8 import measure
 
     found = measure(smol, positions=8)
     assert (found.positions, found.split, found.bytes_ratio) == (8, (18, 12), 34 / 64)

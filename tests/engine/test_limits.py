@@ -10,8 +10,8 @@ from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import SamplingParams
 from vllm.v1.worker.gpu.sample import logit_bias
 
-from p2p.engine import limits
-from p2p.ring.options import LIMITS
+from p2p.engine.leader import limits
+from p2p.protocol.options import LIMITS
 
 VLLM = Path(vllm.__file__).parent
 RUNNER = VLLM / "v1/worker/gpu"

@@ -6,10 +6,10 @@ import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from p2p.engine import sampled
-from p2p.engine.sampled import RingPPHandler
-from p2p.engine.verify import accept
-from p2p.ring.messages import Sampled
+from p2p.engine.compat.verify import accept
+from p2p.engine.stage import sampled
+from p2p.engine.stage.sampled import RingPPHandler
+from p2p.protocol.messages import Sampled
 
 GPU = torch.device("cuda:0")
 

@@ -11,7 +11,7 @@ from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.kv_cache_interface import AttentionSpec
 
 from p2p.engine import arrays, failures, steps, values
-from p2p.ring.messages import Array, Grammar, ProtocolError
+from p2p.protocol.messages import Array, Grammar, ProtocolError
 
 
 def test_a_kv_cache_description_arrives_equal():

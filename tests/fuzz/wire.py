@@ -17,9 +17,9 @@ if __name__ == "__main__":
 
 with atheris.instrument_imports(include=["p2p"]) if __name__ == "__main__" else nullcontext():
     from p2p.engine import arrays, steps, values
-    from p2p.link import frames, greeting, heartbeat, receiver
-    from p2p.link.peers import Peer
-    from p2p.ring import messages as m
+    from p2p.protocol import messages as m
+    from p2p.transport import frames, greeting, heartbeat, receiver
+    from p2p.transport.peers import Peer
 
 import msgspec
 import numpy as np

@@ -7,8 +7,8 @@ import threading
 
 from p2p.data.prompts import requests_from_texts
 from p2p.engine import environment
-from p2p.pipeline import rank
-from p2p.pipeline.devices import Share
+from p2p.machine.devices import Share
+from p2p.node import rank
 from p2p.settings import Settings
 
 WIDTH = 64
@@ -41,7 +41,9 @@ def watch(generator, texts, tokens, depth=None):
 
 def main(model, meeting):
     environment.prepare(0, (1,), None)
-    from p2p.engine import config, emulated, generator  # noqa: F401  before two threads race to
+    from benchmarks import emulated
+    from p2p.engine import config  # noqa: F401  before two threads race to
+    from p2p.engine.leader import generator  # noqa: F401  before two threads race to
 
     emulated.install(0.005, WIDTH)
     sizes = {"max_num_seqs": 1024, "max_num_batched_tokens": 1024}

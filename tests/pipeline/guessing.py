@@ -9,9 +9,9 @@ import sys
 from pathlib import Path
 
 from p2p.data.prompts import read_requests
-from p2p.pipeline import rank
-from p2p.pipeline.devices import Share
-from p2p.ring.drafting import DraftLengths
+from p2p.machine.devices import Share
+from p2p.node import rank
+from p2p.planning.drafting import DraftLengths
 from p2p.settings import Settings
 
 

@@ -6,7 +6,7 @@ import shutil
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from p2p.ring.messages import PROTOCOL_VERSION
+from p2p.protocol.messages import PROTOCOL_VERSION
 from tests.support import checkpoints
 from tests.support.ranks import Ranks
 

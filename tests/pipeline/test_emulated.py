@@ -5,7 +5,7 @@ import statistics
 
 import pytest
 
-from p2p.ring.pacing import max_prompt_tokens_in_flight
+from p2p.planning.pacing import max_prompt_tokens_in_flight
 from tests.pipeline.emulated_ring import WIDTH
 from tests.support.ranks import Ranks
 

@@ -89,7 +89,7 @@ def test_a_local_stage_that_is_killed_is_named(ranks, model):
     [child] = [
         process
         for process in psutil.Process(run.process.pid).children()
-        if "p2p.pipeline.child" in process.cmdline()
+        if "p2p.node.child" in process.cmdline()
     ]
     child.kill()
     assert "rank 1 was killed" in run.fails(NOTICED_WITHIN_S)

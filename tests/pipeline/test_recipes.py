@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from p2p.bench.isolation import CLONE_NEWNET
-from p2p.bench.network import Network
+from p2p.cli.bench.isolation import CLONE_NEWNET
+from p2p.cli.bench.network import Network
 from tests.support import reference
 from tests.support.console import Console
 from tests.support.hub import serve_hub

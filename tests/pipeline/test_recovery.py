@@ -60,7 +60,7 @@ def test_a_local_stage_that_is_killed_is_started_again_while_guesses_are_in_flig
     run = ranks.start("--model", model("llama"), *flags)
     run.wait_until(ranks.results)
     children = psutil.Process(run.process.pid).children()
-    [child] = [each for each in children if "p2p.pipeline.child" in each.cmdline()]
+    [child] = [each for each in children if "p2p.node.child" in each.cmdline()]
     child.kill()
     assert "the ring has formed again" in run.succeeds().log
     assert_undisturbed(ranks, model("llama"))

@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 
-from p2p.pipeline.selftest import ROWS, compare, tolerance
+from p2p.cli.selftest.comparison import ROWS, compare, tolerance
 from p2p.settings import Settings
 
 NARROW, WIDE = tolerance(Settings()), tolerance(Settings(dtype="float32"))

@@ -10,7 +10,7 @@ from collections import Counter
 import jsonschema
 import pytest
 
-from p2p.bench.network import Network
+from p2p.cli.bench.network import Network
 from tests.pipeline.test_load import SCHEMA, WORDS
 from tests.support import heads, reference
 from tests.support.ranks import EXACT, Ranks

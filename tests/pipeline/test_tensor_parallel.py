@@ -11,7 +11,7 @@ import time
 import psutil
 import pytest
 
-from p2p.engine.worker_processes import WorkerProcesses
+from p2p.engine.stage.worker_processes import WorkerProcesses
 from tests.pipeline.test_exact import PROMPTS, ROWS, SMALL_STEPS, TOKENS
 from tests.support import reference
 from tests.support.ranks import EXACT
@@ -79,7 +79,7 @@ def test_a_size_that_does_not_divide_the_heads_is_refused_before_stages_meet(ran
 
 A_STAGE = """
 import os, signal, sys
-from p2p.engine.worker_processes import WorkerProcesses, end_this_process
+from p2p.engine.stage.worker_processes import WorkerProcesses, end_this_process
 WorkerProcesses(0, end_this_process).add(b"")
 print(flush=True)
 input()
@@ -172,7 +172,7 @@ def test_a_stage_that_waits_for_its_worker_in_a_collective_ends_on_sigterm(ranks
     first, last = ranks.ring([*source, "--max-num-seqs", 2, *ranks.files(rows)], source + TWO)
     first.wait_until(ranks.results)
     children = psutil.Process(last.process.pid).children()
-    [worker] = [each for each in children if "p2p.engine.worker_main" in each.cmdline()]
+    [worker] = [each for each in children if "p2p.engine.stage.worker_main" in each.cmdline()]
     worker.suspend()
     time.sleep(1)
     last.process.terminate()

@@ -6,7 +6,7 @@ import time
 import yaml
 from prometheus_client import CollectorRegistry, generate_latest
 
-from p2p.ring.status import HopStatus, RingStatus, StageStatus
+from p2p.protocol.status import HopStatus, RingStatus, StageStatus
 from p2p.serve.metrics import RingCollector
 from tests.support.prometheus import MONITORING, running_prometheus
 

@@ -12,7 +12,7 @@ from fastapi import FastAPI, Request
 from fastapi.responses import JSONResponse, StreamingResponse
 from msgspec.structs import replace
 
-from p2p.ring.status import HopStatus, RingStatus, StageStatus
+from p2p.protocol.status import HopStatus, RingStatus, StageStatus
 from p2p.serve.page import router
 from tests.support.browser import running_browser
 

@@ -13,7 +13,7 @@ import openai
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from p2p.bench.network import Network, enter
+from p2p.cli.bench.network import Network, enter
 from tests.support import checkpoints, reference
 from tests.support.ranks import Ranks
 from tests.support.serving import Server, eventually

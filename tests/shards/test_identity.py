@@ -9,10 +9,10 @@ import pytest
 from huggingface_hub import constants
 from safetensors.numpy import save_file
 
-from p2p.pipeline import convening
-from p2p.pipeline.devices import Share
-from p2p.pipeline.drafter import Drafter
-from p2p.ring.handshake import Disagreement, agree
+from p2p.machine.devices import Share
+from p2p.node import convening
+from p2p.node.draft_model import Drafter
+from p2p.protocol.handshake import Disagreement, agree
 from p2p.shards.locate import locate
 from tests.shards.weights import contents, read_stage, save_model, tensors_for
 from tests.support.checkpoints import build_prime_shards

@@ -23,9 +23,9 @@ from p2p.data.results.layout import Layout
 from p2p.data.rows import Rows
 from p2p.data.spec import Data
 from p2p.errors import P2PError
-from p2p.link.rendezvous import Rendezvous
 from p2p.shards.locate import locate
-from tests.fleet.fleets import Fleets
+from p2p.transport.rendezvous import Rendezvous
+from tests.deploy.fleet.fleets import Fleets
 from tests.support.ranks import Ranks
 from tests.support.stand_in import StandIn
 

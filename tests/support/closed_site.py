@@ -8,7 +8,7 @@ from urllib.parse import quote
 
 import trustme
 
-from p2p.bench.network import Network
+from p2p.cli.bench.network import Network
 from tests.support.gateways import LOGIN, RELAY_NAME, forwarded_port, running_proxy
 from tests.support.relay import running_relay
 

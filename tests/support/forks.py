@@ -13,7 +13,7 @@ import tempfile
 import threading
 from pathlib import Path
 
-from p2p.bench.network import enter
+from p2p.cli.bench.network import enter
 
 _START_S = 300
 

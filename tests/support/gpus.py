@@ -11,7 +11,7 @@ from unittest import mock
 import pynvml
 import pytest
 
-from p2p.engine import nvml
+from p2p.machine import nvml
 
 
 def uuid(index, mig=None):

@@ -9,7 +9,7 @@ import os
 import time
 from pathlib import Path
 
-from p2p.bench.network import enter
+from p2p.cli.bench.network import enter
 from p2p.cli.main import program
 from p2p.engine import environment
 
@@ -24,7 +24,7 @@ def freeze_on(flag):
 
     def prepare_and_patch(*arguments):
         prepare(*arguments)
-        from p2p.engine.worker import StageWorker
+        from p2p.engine.stage.worker import StageWorker
 
         start = StageWorker.start
 

@@ -12,14 +12,14 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, Field, PrivateAttr, model_validator
 
 from p2p.batch.job import Limits, Server
-from p2p.cluster import variables as dollars
-from p2p.cluster.replica import serve_flags
-from p2p.cluster.resources import Line, Resources, is_secret
+from p2p.configs.files import parse_model, read_as_typed
+from p2p.configs.values import ENGINE_ARGUMENTS, arguments, switch
 from p2p.data.spec import Api, Data, Kind
+from p2p.deploy.cluster import variables as dollars
+from p2p.deploy.cluster.replica import serve_flags
+from p2p.deploy.cluster.resources import Line, Resources, is_secret
 from p2p.errors import P2PError
-from p2p.link.options import MAX_WORLD_SIZE
-from p2p.settings_files import parse_model, read_as_typed
-from p2p.settings_values import ENGINE_ARGUMENTS, arguments, switch
+from p2p.transport.options import MAX_WORLD_SIZE
 
 log = logging.getLogger(__name__)
 

@@ -12,9 +12,9 @@ from dataclasses import dataclass
 from p2p import files
 from p2p.batch.runs.config import Config
 from p2p.batch.runs.folder import Run, part_name
-from p2p.cluster import script, slurm
-from p2p.cluster.replica import P2P
-from p2p.cluster.resources import seconds
+from p2p.deploy.cluster import script, slurm
+from p2p.deploy.cluster.replica import P2P
+from p2p.deploy.cluster.resources import seconds
 from p2p.errors import P2PError
 
 WARNING_S = 120

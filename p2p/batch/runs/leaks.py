@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from p2p.batch.runs.config import Config
-from p2p.cluster.resources import SECRET_TEXT, is_secret
+from p2p.deploy.cluster.resources import SECRET_TEXT, is_secret
 from p2p.errors import P2PError
 
 _SHORTEST = 8  # a shorter value would turn up in any text

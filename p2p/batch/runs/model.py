@@ -5,7 +5,7 @@ from pathlib import Path
 
 from p2p.batch.runs import server_flags
 from p2p.batch.runs.config import Config
-from p2p.doctor.weights import weigh
+from p2p.cli.doctor.weights import weigh
 from p2p.errors import P2PError
 from p2p.settings import Settings
 from p2p.shards.config import read_config

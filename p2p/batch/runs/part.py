@@ -8,7 +8,7 @@ from p2p.batch.runs import fixed, jobs
 from p2p.batch.runs.folder import Run, Setbacks, part_name
 from p2p.batch.worker.stop import Stop, Stopped
 from p2p.batch.worker.work import work
-from p2p.cluster import slurm
+from p2p.deploy.cluster import slurm
 from p2p.errors import P2PError
 from p2p.logs import log
 

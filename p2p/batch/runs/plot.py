@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from p2p.batch.runs.folder import Run
-from p2p.batch.runs.status import Status
+from p2p.batch.runs.summary import Status
 from p2p.errors import P2PError
 
 _POINTS = 120

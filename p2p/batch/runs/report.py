@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import get_args
 
-from p2p.batch.runs.status import Counts, Part, State, Status
+from p2p.batch.runs.summary import Counts, Part, State, Status
 from p2p.data.escaping import printable
 
 _MAX_CAUSES = 10

@@ -7,10 +7,10 @@ from typing import Any
 from p2p.batch.job import Job
 from p2p.batch.runs.config import Config
 from p2p.batch.worker.server import Server
-from p2p.cluster import replica
+from p2p.configs.files import parse_model, spelling
+from p2p.deploy.cluster import replica
 from p2p.errors import P2PError
 from p2p.settings import Settings
-from p2p.settings_files import parse_model, spelling
 
 # Each multiplies the GPUs that a server needs. SGLang's data parallelism may share them.
 _SIZES = (

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from p2p.batch.runs import fixed, jobs, leaks, server_flags
 from p2p.batch.runs.folder import Run
-from p2p.cluster.slurm import SlurmError
+from p2p.deploy.cluster.slurm import SlurmError
 from p2p.errors import P2PError
 
 

@@ -4,7 +4,7 @@ import logging
 import os
 
 from p2p.batch.progress import Progress
-from p2p.cluster import slurm
+from p2p.deploy.cluster import slurm
 from p2p.errors import P2PError
 
 log = logging.getLogger(__name__)

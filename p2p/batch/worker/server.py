@@ -17,12 +17,12 @@ from urllib.parse import urlsplit
 
 from p2p.batch.job import Job
 from p2p.batch.worker import guard
-from p2p.cluster import replica
+from p2p.configs.files import read_dotenv
 from p2p.data.escaping import printable
 from p2p.data.results.disk import cannot_write
+from p2p.deploy.cluster import replica
 from p2p.errors import P2PError
 from p2p.serve.connector import Connector, OwnerConnector, ProvingConnector
-from p2p.settings_files import read_dotenv
 
 _KEY_VARIABLES = ("VLLM_API_KEY", "OPENAI_API_KEY")
 _SECRET_VARIABLES = (*_KEY_VARIABLES, "HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "WANDB_API_KEY")

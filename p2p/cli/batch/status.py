@@ -8,7 +8,7 @@ import msgspec
 
 from p2p.batch.runs import report
 from p2p.batch.runs.folder import Run
-from p2p.batch.runs.status import look
+from p2p.batch.runs.summary import look
 from p2p.cli.batch import _flags
 from p2p.data.escaping import json_line
 

@@ -8,9 +8,9 @@ import msgspec
 
 from p2p import files
 from p2p.errors import P2PError
-from p2p.link.identity import new_key
-from p2p.link.options import MAX_WORLD_SIZE, Listed
-from p2p.link.roster_file import FILE_NAME, KEYS_FOLDER, VERSION, RosterFile, key_path
+from p2p.transport.identity import new_key
+from p2p.transport.options import MAX_WORLD_SIZE, Listed
+from p2p.transport.roster_file import FILE_NAME, KEYS_FOLDER, VERSION, RosterFile, key_path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

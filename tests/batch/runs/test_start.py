@@ -3,8 +3,8 @@
 import pytest
 import yaml
 
+from p2p.deploy.fleet import config as fleet
 from p2p.errors import P2PError
-from p2p.fleet import config as fleet
 
 NEEDS_VLLM = pytest.mark.slow
 

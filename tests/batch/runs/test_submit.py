@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from p2p.cluster.replica import P2P
+from p2p.deploy.cluster.replica import P2P
 
 pytestmark = pytest.mark.slurm
 

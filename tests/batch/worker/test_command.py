@@ -8,7 +8,7 @@ import pytest
 
 from p2p.batch.worker import allocation, part, stop
 from p2p.cli.main import main
-from p2p.cluster import slurm
+from p2p.deploy.cluster import slurm
 from p2p.errors import P2PError
 from tests.batch.worker.rig import numbered
 

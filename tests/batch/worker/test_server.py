@@ -11,9 +11,9 @@ import pytest
 from p2p.batch.worker import guard
 from p2p.batch.worker.server import Server
 from p2p.cli.main import main
-from p2p.cluster import replica
 from p2p.data.results import model
 from p2p.data.results.origin import Origin
+from p2p.deploy.cluster import replica
 from p2p.serve import connector
 from tests.batch.worker.rig import STAND_IN, numbered
 from tests.support import checkpoints

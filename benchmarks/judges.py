@@ -1,0 +1,152 @@
+"""Each target's figure, from its cases. A ratio is of two runs in the same round."""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from benchmarks.rows import Verdict
+from p2p.cli.bench.bound import bound
+from p2p.cli.bench.cases import Measured
+from p2p.cli.bench.report import number
+from p2p.cli.bench.runs import Run
+from p2p.errors import P2PError
+
+
+def _median(result: Measured, figure: Callable[[Run], float]) -> float:
+    return statistics.median(map(figure, result.runs))
+
+
+def _rate(run: Run) -> float:
+    return run.tokens_per_s
+
+
+def _ms_a_token(run: Run) -> float:
+    return 1e3 / run.tokens_per_s
+
+
+def _ratio(one: Measured, other: Measured, figure: Callable[[Run], float], unit: str) -> Verdict:
+    ratios = [figure(a) / figure(b) for a, b in zip(one.runs, other.runs, strict=True)]
+    return ratios, f"{number(_median(one, figure))} against {number(_median(other, figure))} {unit}"
+
+
+def speed(one: Measured, other: Measured, *beside: Measured) -> Verdict:
+    ratios, note = _ratio(one, other, _rate, "tokens/s")
+    notes = [f"{each.case.name}: {number(_median(each, _rate))}" for each in beside if each.runs]
+    return ratios, "; ".join([note, *notes])
+
+
+def first_token(one: Measured, other: Measured) -> Verdict:
+    return _ratio(one, other, lambda run: run.first_token_s * 1e3, "ms")
+
+
+def added_round_trips(far: Measured, near: Measured, *beside: Measured) -> Verdict:
+    assert far.case.link is not None
+    pairs = zip(far.runs, near.runs, strict=True)
+    added = [(_ms_a_token(a) - _ms_a_token(b)) / far.case.link.rtt_ms for a, b in pairs]
+    notes = [_ratio(far, near, _ms_a_token, "ms a token")[1]]
+    notes += [f"{e.case.name}: {number(_median(e, _ms_a_token))}" for e in beside if e.runs]
+    return added, "; ".join(notes)
+
+
+def speculation(on: Measured, off: Measured) -> Verdict:
+    ratios, note = speed(on, off)
+    return ratios, f"{note}; {_median(on, lambda run: run.tokens_per_trip):.2f} tokens a trip"
+
+
+def tokens_a_trip(on: Measured, off: Measured) -> Verdict:
+    same = sum(a.answers == b.answers for a, b in zip(on.runs, off.runs, strict=True))
+    note = f"the same tokens as with no drafts in {same} of {len(on.runs)} runs"
+    return [run.tokens_per_trip for run in on.runs], note
+
+
+def share_of_bound(result: Measured) -> Verdict:
+    rate, limit = bound(result.case, result.runs[0].prompt_tokens)
+    note = f"{number(_median(result, _rate))} of {number(rate)} tokens/s; {limit} sets the bound"
+    return [run.tokens_per_s / rate for run in result.runs], note
+
+
+def growth_of_time(few: Measured, many: Measured) -> Verdict:
+    return _ratio(many, few, lambda run: run.cpu_s / run.tokens * 1e6, "µs of CPU time")
+
+
+def growth_of_memory(few: Measured, many: Measured) -> Verdict:
+    """Against the first run: a process keeps what it has freed, which would hide any growth."""
+    before = few.runs[0].peak_outside_kv_bytes
+    peaks = [run.peak_outside_kv_bytes for run in many.runs]
+    growth = [max(a / b for a, b in zip(peak, before, strict=True)) for peak in peaks]
+    last, first = (" and ".join(number(n / 1e6) for n in each) for each in (peaks[-1], before))
+    return growth, f"the stage that grew most; {last} against {first} MB"
+
+
+def bulk_rate(rounds: int) -> Verdict:
+    from benchmarks.link import bulk_against_tcp
+
+    rates = bulk_against_tcp(0.05, 1e9, rounds)
+    link, tcp = (number(statistics.median(each) / 1e6) for each in (rates.link, rates.tcp))
+    ratios = [ours / theirs for ours, theirs in zip(rates.link, rates.tcp, strict=True)]
+    return ratios, f"{link} against {tcp} MB/s"
+
+
+def int8_fidelity(model: str, timeout_s: float) -> dict[str, Any]:
+    done = subprocess.run(
+        [sys.executable, "-P", "-m", "benchmarks.int8", "--json", "--model", model],
+        capture_output=True,
+        text=True,
+        timeout=timeout_s,
+        env=os.environ | {"HF_HUB_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": ""},
+    )
+    if done.returncode != 0:
+        last_line = done.stderr.strip().rpartition("\n")[2]
+        raise P2PError(f"its process ended with exit code {done.returncode}. {last_line}")
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def int8_agreement(found: dict[str, Any]) -> Verdict:
+    return [100 * found["top1"]], (
+        f"in float32, over {found['positions']:,} positions, mean KL {found['mean_kl']:.5f}; "
+        f"in bfloat16 {found['bfloat16_top1']:.1%}, KL {found['bfloat16_kl']:.5f}; bfloat16 "
+        f"against float32 with no int8 {found['floor_top1']:.1%}, KL {found['floor_kl']:.5f}"
+    )
+
+
+def estimate_error(*results: Measured) -> Verdict:
+    """The worst, over every case that the estimate covers. Each result is given its estimate."""
+    from benchmarks.estimates import predict_case
+    from p2p.cli.estimate.probe import probe_cpu
+
+    cpu = probe_cpu()
+    errors = {}
+    for result in filter(_can_be_estimated, results):
+        case, run = result.case, result.runs[0]
+        emulation, link = case.system.emulation, case.link
+        result.estimate = predict_case(
+            case.system.settings.model,
+            requests=run.requests,
+            prompt_tokens=run.prompt_tokens / run.requests,
+            output_tokens=round(run.tokens / run.requests),
+            split=result.cut or None,
+            stages=case.system.stages,
+            rtt_ms=link.rtt_ms if link else 0,
+            mbit_s=link.mbit_s if link else None,
+            cpu=cpu,
+            emulated_step_ms=emulation.step_s * 1e3 if emulation else None,
+        ).tokens_per_s
+        errors[case] = result.estimate / _median(result, _rate) - 1
+    worst = max(errors, key=lambda case: abs(errors[case]))
+    within = sum(abs(error) <= 0.25 for error in errors.values())
+    note = f"{within} of {len(errors)} cases within 25%; {errors[worst]:+.0%} for {worst}"
+    return [abs(errors[worst])], note
+
+
+def _can_be_estimated(result: Measured) -> bool:
+    case, settings = result.case, result.case.system.settings
+    return bool(
+        result.runs
+        and case.system.kind == "ring"
+        and not (case.lockstep or settings.speculate or settings.draft_model)
+        and case.workload.requests <= (settings.max_num_seqs or 0)
+    )

@@ -1,0 +1,1 @@
+"""Reads YAML, JSON and .env files as their authors typed them."""

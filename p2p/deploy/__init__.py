@@ -1,0 +1,1 @@
+"""Replicas on SLURM, and the fleet."""

@@ -1,0 +1,1 @@
+"""A worker's process: one stage's layers."""

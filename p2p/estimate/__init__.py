@@ -1,1 +1,0 @@
-"""Predicts whether a model fits some devices, and how fast it runs there, from its config."""

@@ -1,1 +1,0 @@
-"""A rank from start to end: devices, meeting, handshake, weights, engine."""
