@@ -1,1 +1,1 @@
-"""Studies, speed targets and emulated stages. They run from a checkout, and are not in the wheel."""
+"""Studies, speed targets and emulated stages. They run from a checkout."""

@@ -19,6 +19,7 @@ from p2p.cli.bench.models import fetch_model
 from p2p.data.results.layout import Layout
 from p2p.deploy.cluster.replica import P2P
 from p2p.errors import P2PError
+from p2p.node.process import Child
 from p2p.settings import DEFAULT_MODEL
 
 _PROMPT = "Rate this text from 1 to 5, and say why. " + "The tide comes in twice a day. " * 6
@@ -37,12 +38,8 @@ def write_rows(path: Path, count: int) -> Path:
 @contextmanager
 def instant_server() -> Iterator[str]:
     command = [sys.executable, "-P", "-m", "benchmarks.batch_server"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
-        assert server.stdout
-        try:
-            yield server.stdout.readline().strip()
-        finally:
-            server.kill()
+    with Child.run("the server", command, stdout=subprocess.PIPE, text=True) as server:
+        yield server.stdout.readline().strip()
 
 
 def run_worker(rows: Path, url: str, form: str) -> tuple[float, float, int]:

@@ -5,13 +5,10 @@ It reads no more HTTP than it must, so that the client is what a benchmark measu
 
 import asyncio
 import json
-import os
 import re
 from typing import Any
 
 import uvloop
-
-from p2p.node.process import die_with_parent
 
 _MESSAGE = {"role": "assistant", "content": "4. " + "The text is plain and true. " * 8}
 _BODY = json.dumps(
@@ -52,5 +49,4 @@ async def _serve() -> None:
 
 
 if __name__ == "__main__":
-    die_with_parent(os.getppid())
     uvloop.run(_serve())

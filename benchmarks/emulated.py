@@ -19,7 +19,7 @@ from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.worker.worker_base import CompilationTimes
 
 from p2p.engine import steps
-from p2p.engine.stage import program as stage
+from p2p.engine.stage import tensor_parallel
 from p2p.protocol.messages import Array, Method, Result, Step
 
 _BLOCK_TOKENS = 16
@@ -27,8 +27,8 @@ _CACHED_TOKENS_A_REQUEST = 512
 
 
 def install(step_s: float = 0.012, width: int = 5120) -> None:
-    """Make every stage that this process starts an emulated one."""
-    vars(stage)["stage_worker"] = partial(EmulatedWorker, step_s, width)
+    """Make every stage that this process forks an emulated one."""
+    vars(tensor_parallel)["StageWorker"] = partial(EmulatedWorker, step_s, width)
 
 
 class EmulatedWorker:
@@ -37,6 +37,7 @@ class EmulatedWorker:
     asynchronous = True
 
     def __init__(self, step_s: float, width: int, config: VllmConfig, rank: int, *_: Any) -> None:
+        self.config = config
         self.transport = SimpleNamespace(int8=False)
         self._step_s, self._width = step_s, width
         self._is_last = rank == config.parallel_config.pipeline_parallel_size - 1
@@ -61,14 +62,10 @@ class EmulatedWorker:
             "get_supported_kv_cache_layouts": ["LBHNC"],
             "determine_available_memory": tokens // _BLOCK_TOKENS * spec.page_size_bytes,
             "compile_or_warm_up_model": CompilationTimes(0.0, 0.0),
-            "get_supported_tasks": ("generate",),
         }
 
     def call(self, method: Method, args: tuple[Any, ...]) -> Any:
         return self._answers.get(method)
-
-    def close(self) -> None:
-        """It holds no device."""
 
     def start(self, step: Step, scheduled: SchedulerOutput) -> Callable[[], Step | Result | None]:
         for id_ in step.finished:

@@ -9,7 +9,7 @@ from p2p.errors import P2PError
 from p2p.planning.devices import Device
 from p2p.planning.placement import Deployment, estimate
 from p2p.planning.precision import VALUE_BYTES
-from p2p.planning.throughput import Link, Load, Ring, Speed
+from p2p.planning.throughput import Link, Load, Predicted, Speed
 from p2p.shards.locate import locate
 from p2p.shards.plan import Split, split_text
 
@@ -34,8 +34,8 @@ def predict_case(
     load = Load(requests, max(1, round(prompt_tokens)), output_tokens)
     if emulated_step_ms is not None:
         spent = {"step time": emulated_step_ms / 1e3}
-        ring = Ring([lambda _: spent] * stages, link, emulated_width * VALUE_BYTES)
-        return ring.speed(load, requests)
+        ring = Predicted([lambda _: spent] * stages, link, emulated_width * VALUE_BYTES, load)
+        return ring.speed(requests)
 
     split = split or locate(str(model), 0, stages).split
     assert split is not None

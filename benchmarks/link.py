@@ -1,4 +1,4 @@
-"""Measures links on the emulated network: `python -m benchmarks.link [--rtt-ms 50] [--mbit 100]`."""
+"""Measures links on the emulated network: `python -m benchmarks.link`."""
 
 import argparse
 import json

@@ -1,7 +1,9 @@
 """Progress and warnings, on standard error."""
 
 import logging
+import os
 import sys
+import threading
 import time
 from typing import Self
 
@@ -11,23 +13,28 @@ log = logging.getLogger("p2p")
 
 _LOG_PROGRESS_EVERY_S = 30
 
+# tqdm's own lock is shared with forks, and one that is killed while it logs would keep it.
+tqdm.set_lock(threading.RLock())
+os.register_at_fork(after_in_child=lambda: tqdm.set_lock(threading.RLock()))
+
 
 class _AboveProgressBars(logging.Handler):
-    def __init__(self, prefix: str) -> None:
+    def __init__(self, rank: int | None) -> None:
         super().__init__()
-        self._prefix = prefix
+        self._rank = rank
 
     def emit(self, record: logging.LogRecord) -> None:
         mark = "warning: " if record.levelno == logging.WARNING else ""
+        prefix = "" if self._rank is None else f"[rank {getattr(record, 'rank', self._rank)}] "
         try:
-            tqdm.write(f"{self._prefix}{mark}{self.format(record)}\n", sys.stderr, end="")
+            tqdm.write(f"{prefix}{mark}{self.format(record)}\n", sys.stderr, end="")
         except (OSError, ValueError):
             self.handleError(record)
 
 
 def configure(level: str | None = None, rank: int | None = None) -> None:
     """`rank` goes in front of each line, since several may share a terminal or a job's log."""
-    log.handlers = [_AboveProgressBars("" if rank is None else f"[rank {rank}] ")]
+    log.handlers = [_AboveProgressBars(rank)]
     log.propagate = False  # A library may give the root logger a handler of its own.
     log.setLevel((level or "info").upper())
 

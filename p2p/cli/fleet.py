@@ -10,9 +10,9 @@ from p2p.deploy.fleet import config as config_file
 from p2p.deploy.fleet import overview as status
 from p2p.deploy.fleet.home import Home
 from p2p.errors import P2PError
+from p2p.origins import Origins
 from p2p.serve import access
 from p2p.serve.gate import Gate
-from p2p.serve.origins import Origins
 
 log = logging.getLogger(__name__)
 

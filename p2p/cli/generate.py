@@ -16,8 +16,8 @@ from p2p.data.results.writer import ResultWriter, print_requests
 from p2p.engine import launch
 from p2p.engine.leader.drain import Drain
 from p2p.errors import P2PError
-from p2p.node import rank
 from p2p.settings import Settings
+from p2p.settings.declared import SAMPLING
 
 if TYPE_CHECKING:
     from p2p.engine.leader.generator import Generator
@@ -30,11 +30,12 @@ _ERRORS_SHOWN = 10
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("prompts and results", "With no prompt, an example runs.")
     inputs.add_prompt_flags(group)
+    flags.add_flag(group, "chat")
     add = group.add_argument
     add("--output-file", metavar="FILE", type=Path, help="JSON Lines (default: print them)")
     add("--resume", action="store_true", help="skip the prompts that the output file has answered")
     add("--dry-run", action="store_true", help="print the parsed requests and start nothing")
-    flags.add_sampling_flags(parser)
+    flags.add_group(parser, SAMPLING)
     flags.add_ring_flags(parser)
     flags.add_model_flags(parser)
 
@@ -67,9 +68,8 @@ def run(args: argparse.Namespace) -> None:
 def _run(
     settings: Settings, requests: Sequence[Request], sampling: dict[str, Any], writer: ResultWriter
 ) -> int:
-    with launch.lead(rank.generator, settings) as generator:
-        ring = generator.ring
-        with Drain(settings.drain_timeout, lambda: ring is None or ring.is_whole) as drain:
+    with launch.lead(launch.generator, settings) as generator:
+        with Drain(settings.drain_timeout, generator.leader.is_whole) as drain:
             answered = _record(generator, requests, sampling, writer, drain)
         if drain.signal is not None:
             raise KeyboardInterrupt(drain.signal)
@@ -119,11 +119,11 @@ def _record(
             progress.advance(f"{tokens / elapsed_s:.1f} tokens/s")
     if failed:
         log.warning("%d of %d prompts have an error record", failed, len(positions))
-    if ring := generator.ring:
-        log.info("most steps in flight: %d", ring.most_in_flight)
-        guessed, accepted = generator.guesses
-        if guessed:
-            log.info("speculation: %d of %d guessed tokens were right", accepted, guessed)
+    if ring := generator.executor:
+        log.info("most steps in flight: %d", ring.max_in_flight)
+        drafted, accepted = generator.draft_tokens
+        if drafted:
+            log.info("speculation: %d of %d draft tokens were right", accepted, drafted)
         if ring.preemptions:
             log.warning(
                 "requests were preempted and computed again %d times, for lack of KV cache on "

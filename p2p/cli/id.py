@@ -4,7 +4,8 @@ import argparse
 import logging
 
 from p2p import logs
-from p2p.settings import load_settings, variable
+from p2p.cli import flags
+from p2p.settings import load_settings
 from p2p.transport.presence import lasting_identity
 
 log = logging.getLogger(__name__)
@@ -20,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--only", choices=["id", "ticket"], help="print that value alone, for scripts")
     for name in _SETTINGS:
-        add("--" + name.replace("_", "-"), metavar="VALUE", help=variable(name))
+        flags.add_flag(parser, name)
     add("--config", metavar="FILE", help="a YAML or JSON file of settings")
 
 

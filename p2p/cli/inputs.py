@@ -73,8 +73,6 @@ def add_prompt_flags(group: argparse._ArgumentGroup) -> None:
     source("--prompts", metavar="TEXT", type=_as_utf8, nargs="+", action="extend")
     source("--prompt-file", metavar="FILE", help=f"{SOURCES}; - is stdin")
     add_reading_flags(group)
-    add = group.add_argument
-    add("--chat", action="store_const", const=True, help="apply the chat template to each prompt")
 
 
 def given(args: argparse.Namespace) -> list[str]:

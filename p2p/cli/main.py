@@ -13,10 +13,10 @@ from typing import Any, NoReturn
 from p2p import logs, telemetry
 from p2p.configs.files import load_hub_variables
 from p2p.errors import P2PError
-from p2p.node import process
+from p2p.node import exits
 
 # Each is a module of this package with `add_arguments(parser)` and `run(args)`,
-# or a package with COMMANDS of its own.
+# a package with such a module called `command`, or one with COMMANDS of its own.
 COMMANDS = {
     "generate": "run a stage of a pipeline; rank 0 answers the prompts",
     "serve": "run a stage of a pipeline; rank 0 is an OpenAI server",
@@ -51,7 +51,7 @@ def program(argv: Sequence[str] | None = None) -> NoReturn:
         os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]])
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A locale may lack a character.
-    process.run(lambda: main(argv))
+    exits.run(lambda: main(argv))
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -98,6 +98,8 @@ def _add_commands(
             if hasattr(chosen, "COMMANDS"):
                 chosen = _add_commands(command, chosen.COMMANDS, chosen.__name__, words[1:])
             else:
+                if hasattr(chosen, "__path__"):
+                    chosen = importlib.import_module(f"{chosen.__name__}.command")
                 chosen.add_arguments(command)
     return chosen
 

@@ -9,16 +9,18 @@ from p2p import files
 from p2p.cli import flags
 from p2p.deploy.cluster.tunnel import directions
 from p2p.engine import launch
-from p2p.engine.leader.drain import Drain, is_requeue
+from p2p.engine.leader.context import Leader
+from p2p.engine.leader.drain import Drain
 from p2p.errors import P2PError
-from p2p.node import rank
+from p2p.node.exits import is_requeue
+from p2p.origins import Origins
 from p2p.serve import access, proof
 from p2p.serve.front import Front, Start
 from p2p.serve.gate import Gate
 from p2p.serve.listener import Listener
-from p2p.serve.origins import Origins
 from p2p.serve.refusals import KEY_VARIABLE
 from p2p.settings import Settings
+from p2p.settings.declared import SERVER
 
 if TYPE_CHECKING:
     from p2p.engine.leader.server import Server
@@ -29,15 +31,11 @@ TAKES_OTHER_FLAGS = True
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    about = "Any other flag is read as `vllm serve` reads it. The model may come first, unflagged."
-    group = parser.add_argument_group("server", about)
+    parser.epilog = "The model may come first, with no flag."
+    group = flags.add_group(parser, SERVER)
     add = group.add_argument
-    add("--host", help="the address to listen on (default: 127.0.0.1)")
-    add("--port", help="(default: 8000)")
     add("--api-key", metavar="KEY", nargs="+", help=f"what clients must send ({KEY_VARIABLE})")
     access.add_flag(group)
-    add("--url-file", metavar="FILE", help="write the server's address there, for --port 0")
-    add("--max-queued", metavar="N", help="waiting requests, beyond which 503 (default: 1024)")
     add("--shutdown-timeout", dest="drain_timeout", help=argparse.SUPPRESS)
     flags.add_ring_flags(parser)
     flags.add_model_flags(parser)
@@ -55,7 +53,7 @@ def run(args: argparse.Namespace) -> None:
         _lead(settings, others, Gate(origins, _keys(args.api_key), identity))
         return
     if others:
-        with Front(Start(others, settings.log_level, os.getpid())) as front:
+        with Front(Start(others, settings.log_level)) as front:
             settings = _with_options(settings, front.engine_options())
     launch.follow(settings)
 
@@ -81,7 +79,7 @@ def _lead(settings: Settings, others: list[str], gate: Gate) -> None:
             )
         if settings.url_file:
             files.replace(settings.url_file, f"http://{listener.reachable_place}\n".encode())
-        start = Start(others, settings.log_level, os.getpid(), listener.socket.fileno(), gate)
+        start = Start(others, settings.log_level, listener.socket.fileno(), gate)
         with Front(start) as front:
             options = front.engine_options() if others else {}
             if "served_model_name" not in settings.engine_options:
@@ -105,12 +103,10 @@ def _fingerprint(settings: Settings, others: list[str]) -> str | None:
 def _serve(
     settings: Settings, others: list[str], listener: Listener, front: Front, has_key: bool
 ) -> None:
-    def build(leader: rank.Leader) -> "Server":
+    def build(leader: Leader) -> "Server":
         from p2p.engine.leader.server import Server
 
-        return Server(
-            leader, front, settings.model, _fingerprint(settings, others), settings.max_queued
-        )
+        return Server(leader, front, _fingerprint(settings, others))
 
     def announce(scheme: str) -> None:
         log.info("serving on %s://%s/v1, and showing the ring at /ring", scheme, listener.place)
@@ -120,7 +116,7 @@ def _serve(
 
     with launch.lead(build, settings) as server:
         listener.hand_over()
-        with Drain(settings.drain_timeout, server.can_go_on, server.drain) as drain:
+        with Drain(settings.drain_timeout, server.leader.is_whole, server.drain) as drain:
             server.run(announce)
         if is_requeue(drain.signal):
             raise KeyboardInterrupt(drain.signal)

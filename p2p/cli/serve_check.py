@@ -4,7 +4,6 @@ Its arguments are the GPUs of each node (0 if unknown), and then the flags of `p
 """
 
 import argparse
-import os
 import sys
 from pathlib import Path
 from typing import NoReturn
@@ -12,7 +11,7 @@ from typing import NoReturn
 from p2p.cli import flags, serve
 from p2p.errors import P2PError
 from p2p.machine import devices
-from p2p.node import rank
+from p2p.node.holding import find_source
 from p2p.protocol import options, speculation
 from p2p.serve.front import Front, Start
 from p2p.settings import Settings
@@ -33,21 +32,21 @@ def check(words: list[str], gpus: int) -> None:
         raise P2PError("--stages is for one machine, and this replica has a stage on each node.")
     given = dict(settings.engine_args)
     if others:
-        with Front(Start(others, None, os.getpid())) as front:
+        with Front(Start(others, None)) as front:
             given |= front.engine_options()
     stages = settings.stages or settings.world_size
     settings = settings.model_copy(update={"engine_args": given, "world_size": stages})
 
     engine, visible = settings.engine_options, [str(index) for index in range(gpus)]
     options.check_options(engine, stages)
-    guessing = settings.speculate, settings.draft_model, settings.draft_tokens
-    speculation.asked_for(engine, *guessing, stages)
+    drafting = settings.speculate, settings.draft_model, settings.draft_tokens
+    speculation.asked_for(engine, *drafting, stages)
     if settings.stages:
         devices.share_out(stages, visible, [0], options.workers(engine))
     else:
         devices.pick(visible, None, options.workers(engine))
     if _is_here(settings):
-        rank.find_source(settings, 0)
+        find_source(settings, 0)
 
 
 def _is_here(settings: Settings) -> bool:

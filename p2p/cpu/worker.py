@@ -12,7 +12,7 @@ from vllm.v1.worker import cpu_worker, gpu_worker
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
 from p2p.cpu import decoder, experts, layers, linear, mamba, memory, warmup
-from p2p.cpu.patching import swap
+from p2p.cpu.runner.registry import swap
 from p2p.cpu.runner.sampling import divide_while_picking
 
 _DEFAULT_CACHE_BYTES = 4 << 30

@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,16 +10,53 @@ from vllm.config import VllmConfig
 from vllm.engine.arg_utils import EngineArgs
 from vllm.usage.usage_lib import UsageContext
 
-from p2p.engine.compat import lone_workers, patches
+from p2p.engine import loader, lone_workers
+from p2p.engine.compat import patches
 from p2p.engine.leader.executor import RingExecutor
 from p2p.engine.leader.scheduler import RingScheduler
 from p2p.engine.speculation.scheduler import DraftingScheduler
-from p2p.engine.stage import loader
 from p2p.errors import P2PError
-from p2p.protocol.messages import Scalar
-from p2p.protocol.options import ADOPTED
+from p2p.node.draft_model import lend_embeddings
+from p2p.node.holding import Holding, weights_of
+from p2p.protocol import speculation as drafting
+from p2p.protocol.messages import Assignment, Setup
+from p2p.protocol.options import LIMITS, adopt
 from p2p.protocol.speculation import MAX_DRAFT_TOKENS, Speculation, is_lookup, with_schedule
 from p2p.shards.locate import StageWeights
+
+# What stages that share a GPU take of it between them, unless the user says.
+_SHARED_GPU_UTILIZATION = 0.85
+
+
+def adopted_config(holding: Holding, assignment: Assignment, setup: Setup) -> VllmConfig:
+    """A worker's: its node's options, under those that the leader decides for all."""
+    for name in LIMITS:
+        os.environ.pop(name, None)
+        if name in setup.limits:
+            os.environ[name] = str(setup.limits[name])
+    options = adopt(holding.settings.engine_options, setup.options)
+    speculation = drafting.adopt(assignment.speculation, setup.draft_tokens)
+    return stage_config(holding, assignment, options, speculation)
+
+
+def stage_config(
+    holding: Holding,
+    assignment: Assignment,
+    given: Mapping[str, Any],
+    speculation: Speculation | None,
+) -> VllmConfig:
+    options = drafting.without_speculation(given)
+    if speculation is not None:
+        options["speculative_config"] = speculation
+    if (sharing := holding.share.stages_on_gpu) > 1:
+        whole = options.get("gpu_memory_utilization", _SHARED_GPU_UTILIZATION)
+        # An extensible cache would grow into whatever is free, which is the other stages' share.
+        options |= {"gpu_memory_utilization": whole / sharing, "enable_extensible_kv_cache": False}
+    weights, split = weights_of(assignment), assignment.split
+    config = build_config(weights, len(split), options)
+    if 0 < holding.settings.rank == len(split) - 1 and _needs_embeddings(config):
+        lend_embeddings(holding.settings, weights, split)
+    return config
 
 
 def build_config(weights: StageWeights, stages: int, options: Mapping[str, Any]) -> VllmConfig:
@@ -89,7 +127,7 @@ def _speculative_config(speculation: Speculation, stages: int) -> Speculation:
     return dict(config)
 
 
-def needs_embeddings(config: VllmConfig) -> bool:
+def _needs_embeddings(config: VllmConfig) -> bool:
     """Whether the last stage's draft head may read the token embeddings."""
     speculation = config.speculative_config
     return bool(
@@ -97,17 +135,3 @@ def needs_embeddings(config: VllmConfig) -> bool:
         and speculation.uses_target_hidden_states
         and speculation.draft_model_config.may_use_target_embed
     )
-
-
-def model_wide(config: VllmConfig, options: Mapping[str, Any]) -> dict[str, Scalar]:
-    """The options that the other stages adopt, with each default that depends on the device."""
-    return {name: value for name, value in options.items() if name in ADOPTED} | {
-        "dtype": str(config.model_config.dtype).removeprefix("torch."),
-        "max_model_len": config.model_config.max_model_len,
-        "max_num_seqs": config.scheduler_config.max_num_seqs,
-        "max_num_batched_tokens": config.scheduler_config.max_num_batched_tokens,
-        "enable_chunked_prefill": config.scheduler_config.enable_chunked_prefill,
-        "enable_prefix_caching": config.cache_config.enable_prefix_caching,
-        # None lets a stage that cannot have it say so, which then turns it off for all.
-        "enable_extensible_kv_cache": config.cache_config.enable_extensible_kv_cache and None,
-    }

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import importlib
 import logging
 import os
 import tempfile
@@ -10,7 +11,7 @@ from functools import partial
 from pathlib import Path
 
 from p2p import cpu, telemetry
-from p2p.machine import nvml
+from p2p.machine import devices, nvml, toolchain
 
 _DEFAULTS = {
     "VLLM_RAISE_ON_LOGIT_NANS": "1",
@@ -54,6 +55,14 @@ def prepare(rank: int, split: tuple[int, ...], log_level: str | None) -> None:
     prepare_worker()
 
 
+def preload() -> None:
+    """Import what workers need, before they are forked. On a GPU each imports for itself, since an
+    import may start the driver, which no fork could then use."""
+    if devices.runs_on_cpu():
+        for module in ("p2p.engine.stage.loop", "p2p.cpu.worker"):
+            importlib.import_module(module)
+
+
 def is_debug() -> bool:
     return os.environ.get("VLLM_LOGGING_LEVEL", "").upper() == "DEBUG"
 
@@ -80,14 +89,9 @@ def _socket_folder() -> str:
     return "/dev/shm"
 
 
-def cache_root() -> Path:
-    caches = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
-    return Path(os.environ.get("VLLM_CACHE_ROOT") or caches / "vllm").expanduser()
-
-
 def _stage_cache(rank: int, stages: int) -> Path:
     """A cache of the stage's own, so that it can never load another stage's compiled graphs."""
-    root = cache_root()
+    root = toolchain.cache_root()
     own = root / "p2p" / f"stage_{rank}_of_{stages}"
     # What vLLM learnt about an architecture is the same for all, and takes seconds to learn.
     with contextlib.suppress(OSError):

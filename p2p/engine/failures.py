@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 import pydantic
 
-from p2p.errors import Hopeless, P2PError
+from p2p.errors import FatalError, P2PError
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +50,7 @@ def explain(rank: int, doing: str, error: Exception) -> P2PError:
     if is_out_of_memory(error):
         return out_of_memory(rank, detail)
     if isinstance(error, FloatingPointError) or "NaNs detected in logits" in detail:
-        return Hopeless(
+        return FatalError(
             f"rank {rank} produced NaN or infinity. Its weights may be damaged, or float16 may "
             "be too narrow for this model: try --dtype bfloat16 on rank 0."
         )

@@ -8,7 +8,10 @@ from vllm.engine.arg_utils import EngineArgs
 from vllm.usage.usage_lib import UsageContext
 from vllm.v1.executor.multiproc_executor import MultiprocExecutor
 
+from p2p.engine.leader.context import Leader
 from p2p.engine.leader.generator import Generator
+from p2p.engine.leader.watchdog import Progress
+from p2p.settings import Settings
 
 _DEFAULTS = {
     "language_model_only": True,
@@ -33,8 +36,8 @@ def configure(
     return args.create_engine_config(UsageContext.LLM_CLASS, headless=node > 0)
 
 
-def lead(config: VllmConfig) -> Generator:
-    return Generator(config)
+def lead(config: VllmConfig, settings: Settings) -> Generator:
+    return Generator(Leader(settings, config, (), None, Progress()))
 
 
 def follow(config: VllmConfig) -> None:

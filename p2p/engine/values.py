@@ -7,11 +7,13 @@ cache types; nothing is imported or called on its word.
 import dataclasses
 import enum
 from collections.abc import Iterator
+from contextlib import suppress
 from fractions import Fraction
 from typing import Any
 
 import msgspec
 import torch
+from vllm.model_executor.model_loader.utils import get_model_architecture
 from vllm.v1 import kv_cache_interface
 from vllm.v1.attention.backend import MultipleOf
 from vllm.v1.attention.backends.registry import MambaAttentionBackendEnum
@@ -26,9 +28,15 @@ def pack(value: Any) -> bytes:
     return msgspec.msgpack.encode(_flatten(value))
 
 
-def unpack(data: bytes) -> Any:
+def unpack(data: bytes, model_config: Any = None) -> Any:
+    """A process that has not loaded the model gives its config, as it may define such classes."""
     try:
-        return _build(msgspec.msgpack.decode(data), _registry())
+        tree = msgspec.msgpack.decode(data)
+        if model_config is not None:
+            with suppress(KeyError):
+                return _build(tree, _registry())
+            get_model_architecture(model_config)
+        return _build(tree, _registry())
     except (ValueError, TypeError, KeyError, ArithmeticError, RecursionError) as error:
         raise ProtocolError(
             f"a peer sent a start-up value that is not allowed: {error!r}"

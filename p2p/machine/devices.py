@@ -1,12 +1,20 @@
 """Which GPUs or cores a stage uses. Decided before torch is imported, and without touching CUDA."""
 
+import functools
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from importlib.metadata import version
+from importlib.util import find_spec
+from pathlib import Path
 
-from p2p import cpu
 from p2p.errors import P2PError
 from p2p.machine import nvml
+
+# vLLM's builds for other devices carry one of these in their version, or bring such a package.
+_OTHER_BUILDS = ("cpu", "rocm", "xpu", "tpu")
+_OTHER_RUNTIMES = ("libtpu", "amdsmi")
+_JETSON_MARKS = ("/etc/nv_tegra_release", "/sys/class/tegra-firmware")
 
 
 @dataclass(frozen=True)
@@ -25,9 +33,27 @@ class Share:
             os.sched_setaffinity(0, self.cores)
 
 
+def runs_on_cpu() -> bool:
+    """Whether vLLM will run on our CPU plugin: it is the CUDA wheel, and it sees no GPU."""
+    if os.environ.get("VLLM_TARGET_DEVICE") == "cpu" or _serves_another_device():
+        return False
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES", "all").strip() in ("", "-1")
+    return hidden or not _has_nvidia_gpu()
+
+
+@functools.cache
+def _serves_another_device() -> bool:
+    build = version("vllm")
+    return any(name in build for name in _OTHER_BUILDS) or any(map(find_spec, _OTHER_RUNTIMES))
+
+
+def _has_nvidia_gpu() -> bool:
+    return nvml.count_nvidia_gpus() > 0 or any(Path(mark).exists() for mark in _JETSON_MARKS)
+
+
 def visible_gpus() -> list[str]:
     """As CUDA_VISIBLE_DEVICES names them: by UUID, or by their number in `nvidia-smi`."""
-    if cpu.is_needed():
+    if runs_on_cpu():
         return []
     listed, gpus = nvml.listed(), nvml.list_gpus()
     if not (listed and gpus):  # hidden, or a device that NVML does not describe

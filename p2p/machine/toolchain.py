@@ -18,10 +18,8 @@ from importlib.metadata import PackageNotFoundError, distribution
 from importlib.util import find_spec
 from pathlib import Path
 
-from p2p import cpu
-from p2p.engine import environment
 from p2p.errors import P2PError
-from p2p.machine import nvml
+from p2p.machine import devices, nvml
 
 DEFAULT_CUDA_HOME = Path("/usr/local/cuda")
 _MIN_RELEASE = (12, 9)  # for DeepGEMM, and for FlashInfer on the RTX 50 series
@@ -53,9 +51,14 @@ class _Unusable(Exception):
     pass
 
 
+def cache_root() -> Path:
+    caches = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
+    return Path(os.environ.get("VLLM_CACHE_ROOT") or caches / "vllm").expanduser()
+
+
 def prepare() -> Toolchain | None:
     """Sets CUDA_HOME and PATH for this process and its children. None with no NVIDIA GPU."""
-    if cpu.is_needed() or os.environ.get("VLLM_TARGET_DEVICE") == "cpu" or not nvml.visible():
+    if devices.runs_on_cpu() or os.environ.get("VLLM_TARGET_DEVICE") == "cpu" or not nvml.visible():
         return None
     # It is not on the PATH after `uv tool install`, or when p2p is run by its full name.
     if not shutil.which("ninja"):
@@ -169,7 +172,7 @@ def _hide_nvcc() -> None:
 def _folder_of(links: dict[str, Path]) -> Path:
     """Named for its contents, since machines with different drivers may share a cache."""
     digest = hashlib.sha256(repr(links).encode()).hexdigest()[:12]
-    folder = environment.cache_root().absolute() / "p2p" / f"cuda-{digest}"
+    folder = cache_root().absolute() / "p2p" / f"cuda-{digest}"
     try:
         for name, target in links.items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)

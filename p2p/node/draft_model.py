@@ -12,11 +12,12 @@ from p2p.shards.config import MAX_CONFIG_BYTES
 from p2p.shards.files import disk_errors, parse_object
 from p2p.shards.locate import StageWeights, locate
 from p2p.shards.manifest import MANIFEST
-from p2p.shards.store import Cache, Store, open_store
+from p2p.shards.naming import open_store
+from p2p.shards.store import Cache, Store
 
 
 @dataclass(frozen=True)
-class Drafter:
+class DraftModel:
     """The speculation that a rank was asked for, before any weights are downloaded."""
 
     config: Speculation | None
@@ -38,7 +39,7 @@ class Drafter:
 
 
 @disk_errors()
-def find_drafter(settings: Settings, runs_here: bool) -> Drafter:
+def find_draft_model(settings: Settings, runs_here: bool) -> DraftModel:
     config = speculation.asked_for(
         settings.engine_options,
         settings.speculate,
@@ -47,7 +48,7 @@ def find_drafter(settings: Settings, runs_here: bool) -> Drafter:
         settings.world_size,
     )
     if config is None or "model" not in config:
-        return Drafter(config)
+        return DraftModel(config)
     try:
         store = open_store(config["model"], config.get("revision"), Cache.at(settings.download_dir))
         if MANIFEST in store.sizes:
@@ -61,7 +62,7 @@ def find_drafter(settings: Settings, runs_here: bool) -> Drafter:
     except P2PError as error:
         raise P2PError(f"the draft model: {error}") from None
     flat = json.dumps(handshake.comparable_config(described, False), sort_keys=True)
-    return Drafter(config, store, hashlib.sha256(flat.encode()).hexdigest()[:12])
+    return DraftModel(config, store, hashlib.sha256(flat.encode()).hexdigest()[:12])
 
 
 def _weight_files(store: Store) -> list[str]:

@@ -1,123 +1,147 @@
-"""Makes sure that a stage's process ends when it should, whatever it is busy with."""
+"""The one supervisor: starts a child process, ends it, and says how it ended."""
 
-import atexit
-import ctypes
+import fcntl
+import math
 import os
 import signal
+import stat
+import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+import traceback
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn, Self
 
-# A stage that waits for a message gives up at once. One that is loading weights or compiling
-# would not look up for minutes, so it gets this long.
-GRACE_S = 3.0
-_TEARDOWN_S = 0.2
-_PR_SET_PDEATHSIG = 1
+# -P: a folder called p2p in the working folder must not stand in for the package.
+PYTHON = (sys.executable, "-P", "-m")
+_LOOK_S = 0.005
+_KILL_S = 10  # a process whose GPU has hung may never go
 
 
-def run(main: Callable[[], int]) -> NoReturn:
-    """`main`, as a whole process. It returns the exit code, with results saved and links closed.
+class Child:
+    """It has a session of its own, so Ctrl-C reaches it only as its parent's word.
 
-    Taking vLLM apart waits for the device, which after a failure may never answer. So the exit
-    handlers get a moment, and the interpreter's teardown, which no thread outlives, is left out.
+    Unless it is detached, the kernel kills it, and all of its group, when this process ends.
     """
-    code = 0
 
-    def cut_short() -> None:
-        if code != 0:
-            os._exit(code)
+    stdin: Any
+    stdout: Any
 
-    atexit.register(cut_short)  # first, so that it runs last
-    code = main()
-    if code != 0:
-        with suppress(OSError):
-            sys.stdout.flush()
-        timer = threading.Timer(_TEARDOWN_S, os._exit, [code])
-        timer.daemon = True
-        timer.start()
-    sys.exit(code)
+    def __init__(self, name: str, pid: int, lifeline: tuple[int, int] | None, group: bool) -> None:
+        self.name, self.pid = name, pid
+        self._target = -pid if group else pid
+        self._code: int | None = None
+        self._waiting = threading.Lock()
+        self._lifeline = lifeline and lifeline[1]
+        if lifeline:
+            kill_on_close(lifeline[0], self._target)
+            os.close(lifeline[0])
+
+    @classmethod
+    def run(cls, name: str, command: Sequence[str], detached: bool = False, **options: Any) -> Self:
+        """`options` are Popen's. By default it reads nothing, and prints to standard error."""
+        lifeline = None if detached else os.pipe()
+        options = {"stdin": subprocess.DEVNULL, "stdout": 2} | options
+        options["pass_fds"] = [*options.get("pass_fds", ()), *(lifeline or ())[:1]]
+        started = subprocess.Popen(command, start_new_session=True, **options)
+        started.returncode = 0  # so that Popen never waits for it
+        child = cls(name, started.pid, lifeline, group=True)
+        child.stdin, child.stdout = started.stdin, started.stdout
+        return child
+
+    @classmethod
+    def fork(
+        cls, name: str, main: Callable[[], object], keep: Collection[int], terminal: bool = False
+    ) -> Self:
+        """`main` shares this process's memory as it is now, and of its files those in `keep`.
+
+        With `terminal` it stays in this session, and can ask the user something.
+        """
+        lifeline = os.pipe()
+        if (pid := os.fork()) == 0:
+            _be_a_fork(main, {*keep, lifeline[0]}, terminal)
+        return cls(name, pid, lifeline, group=not terminal)
+
+    def wait(self, timeout_s: float = math.inf) -> int | None:
+        """Its exit code, or None if it still runs."""
+        deadline = time.monotonic() + timeout_s
+        while True:
+            with self._waiting:
+                if self._code is None and (ended := os.waitpid(self.pid, os.WNOHANG))[0]:
+                    self._code = os.waitstatus_to_exitcode(ended[1])
+                    if self._lifeline:
+                        os.close(self._lifeline)
+            if self._code is not None or time.monotonic() >= deadline:
+                return self._code
+            time.sleep(_LOOK_S)
+
+    def signal(self, number: int) -> None:
+        with self._waiting:
+            if self._code is None:
+                try:
+                    os.kill(self._target, number)
+                except ProcessLookupError:  # a fork that has yet to make its group
+                    os.kill(self.pid, number)
+
+    def stop(self, grace_s: float = 0) -> str:
+        """Kill it, unless it ends by itself within `grace_s`. Returns how it ended."""
+        if not grace_s or self.wait(grace_s) is None:
+            self.signal(signal.SIGKILL)
+        return ending(self.name, self.wait(_KILL_S))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
 
 
-class Reaper:
-    """Ends the process soon after it is armed, unless it is already on its way out."""
-
-    def __init__(self) -> None:
-        self._leaving = threading.Event()
-        self._last_word = threading.Lock()
-
-    def arm(self, reason: str, within_s: float = GRACE_S, code: int = 1) -> None:
-        threading.Thread(target=self._reap, args=(reason, within_s, code), daemon=True).start()
-
-    def stand_down(self) -> None:
-        self._leaving.set()
-
-    def _reap(self, reason: str, within_s: float, code: int) -> None:
-        if not self._leaving.wait(within_s):
-            with self._last_word:
-                with suppress(OSError):
-                    os.write(sys.stderr.fileno(), f"error: {reason}\n".encode())
-                os._exit(code)
+def ending(name: str, code: int | None) -> str:
+    if code in (None, -signal.SIGKILL, 128 + signal.SIGKILL):
+        return f"{name} was killed, perhaps for lack of memory."
+    return f"{name} ended with exit code {code}."
 
 
-@contextmanager
-def deadline(within_s: float, reason: str) -> Iterator[None]:
-    reaper = Reaper()
-    reaper.arm(reason, within_s)
-    try:
-        yield
-    finally:
-        reaper.stand_down()
+def kill_on_close(pipe: int, target: int) -> None:
+    """Have the kernel kill a process that holds this pipe, once its writing end is closed.
 
-
-@contextmanager
-def hearing_signals(on_signal: Callable[[int], None]) -> Iterator[None]:
-    """Tell another thread of SIGINT and SIGTERM.
-
-    Python runs handlers on the main thread, and not while it waits for a device or in a collective.
+    A parent's death signal would come when the thread that started it ends.
     """
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    heard, told = os.pipe()
-    os.set_blocking(told, False)
+    fcntl.fcntl(pipe, fcntl.F_SETSIG, signal.SIGKILL)
+    fcntl.fcntl(pipe, fcntl.F_SETOWN, target)
+    fcntl.fcntl(pipe, fcntl.F_SETFL, fcntl.fcntl(pipe, fcntl.F_GETFL) | os.O_ASYNC)
 
-    def listen() -> None:
-        with os.fdopen(heard, "rb", buffering=0) as numbers:
-            while number := numbers.read(1):
-                if number[0] in (signal.SIGINT, signal.SIGTERM):
-                    on_signal(number[0])
 
-    threading.Thread(target=listen, name="p2p-signals", daemon=True).start()
-    before = signal.set_wakeup_fd(told)
+def ignore_stop_signals() -> None:
+    """SLURM signals every process of a job, and only the first decides when to stop."""
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
+
+
+def _be_a_fork(main: Callable[[], object], keep: Collection[int], terminal: bool) -> NoReturn:
     try:
-        yield
+        ignore_stop_signals()
+        if not terminal:
+            os.setsid()
+        os.dup2(2, 1)
+        _let_go_of_files(keep)
+        main()
+        os._exit(0)
+    except BaseException:
+        traceback.print_exc()
     finally:
-        signal.set_wakeup_fd(before)
-        os.close(told)
-
-
-def die_with_parent(parent: int) -> None:
-    """Have the kernel kill this process when the one that started it ends."""
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    if os.getppid() != parent:
         os._exit(1)
 
 
-def stop_with_uv() -> None:
-    """Under `uv run`, the process that users see and kill is uv, and SIGKILL is not passed on."""
-    parent = os.getppid()
-    with suppress(OSError):
-        if Path(f"/proc/{parent}/comm").read_text().strip() == "uv":
-            threading.Thread(target=_stop_after, args=(parent,), daemon=True).start()
-
-
-def _stop_after(parent: int) -> None:
-    while os.getppid() == parent:
-        time.sleep(0.5)
-    os.kill(os.getpid(), signal.SIGTERM)
-    time.sleep(GRACE_S)
-    os._exit(1)
+def _let_go_of_files(keep: Collection[int]) -> None:
+    """The parent's locks, ports and pipes must close with it. Their numbers stay taken."""
+    nothing = os.open(os.devnull, os.O_RDWR)
+    for path in list(Path("/proc/self/fd").iterdir()):
+        with suppress(OSError):
+            number = int(path.name)
+            if number > 2 and number not in keep and not stat.S_ISCHR(os.fstat(number).st_mode):
+                os.dup2(nothing, number, inheritable=False)
+    os.close(nothing)

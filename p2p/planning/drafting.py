@@ -1,4 +1,4 @@
-"""How many tokens to guess for a request: as many as pay for the time that they add to a trip."""
+"""How many tokens to draft for a request: as many as pay for the time that they add to a trip."""
 
 import statistics
 from collections import defaultdict, deque
@@ -6,23 +6,23 @@ from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
-# The chance that a guess is right before any was checked, for each class of `Odds`.
+# The chance that a draft is right before any was checked, for each class of `Odds`.
 LOOKUP_PRIOR = (0.0, 0.2, 0.4, 0.7, 0.85, 0.93)
 MODEL_PRIOR = (0.7, 0.7, 0.7, 0.7)
 
 _PRIOR_WEIGHT = 6
-_MEMORY = 200  # guesses in a class
+_MEMORY = 200  # drafts in a class
 _FADE = 0.98
 # The model of a trip's time is rough, so a smaller gain may well be a loss.
-_LEAST_GAIN = 1.05
+_MIN_GAIN = 1.05
 _PASSES_KEPT = 7
 _CONFIDENCES = 8
 
 
 class Odds:
-    """The chance that a guess is right, given that those before it were.
+    """The chance that a draft is right, given that those before it were.
 
-    It depends on the guess's level: the length of the matching text that it continues, or its
+    It depends on the draft's level: the length of the matching text that it continues, or its
     place in a model's draft. Levels share a class up to each power of two.
     """
 
@@ -39,22 +39,22 @@ class Odds:
         believed = self._prior[kind] * _PRIOR_WEIGHT
         return (self._right[kind] + believed) / (self._tried[kind] + _PRIOR_WEIGHT)
 
-    def record(self, level: int, guessed: int, accepted: int) -> None:
-        """Guesses after the first wrong one were never judged."""
-        for place in range(min(guessed, accepted + 1)):
+    def record(self, level: int, drafted: int, accepted: int) -> None:
+        """Drafts after the first wrong one were never judged."""
+        for place in range(min(drafted, accepted + 1)):
             kind = self.class_of(level + place)
             keep = 1 - 1 / _MEMORY
             self._right[kind] = self._right[kind] * keep + (place < accepted)
             self._tried[kind] = self._tried[kind] * keep + 1
 
     def fade(self) -> None:
-        """Drift back to the prior, so that guessing which was given up is tried again one day."""
+        """Drift back to the prior, so that drafting which was given up is tried again one day."""
         self._right = [count * _FADE for count in self._right]
         self._tried = [count * _FADE for count in self._tried]
 
 
 class Calibration:
-    """The chance that a guess is right, from the probability that the drafter itself gave it."""
+    """The chance that a draft is right, from the probability that the drafter itself gave it."""
 
     def __init__(self) -> None:
         # A drafter that is unsure between near-equals is right more often than it thinks.
@@ -114,7 +114,7 @@ class DraftLengths:
         return self._best[level]
 
     def _choose(self, level: int) -> int:
-        best, best_gain = 0, _LEAST_GAIN
+        best, best_gain = 0, _MIN_GAIN
         tokens = all_right = 1.0
         for length in range(1, max(self._round_s) + 1):
             all_right *= self._odds.chance(level + length - 1)

@@ -85,8 +85,8 @@ def _least_squares(rows: np.ndarray, seconds: np.ndarray, work: np.ndarray) -> n
     """The parts of the cost, none negative. `rows` is `work`, weighted."""
     # Steps far smaller than any seen must not look cheap, or dozens leave before one is back.
     knee = max(_KNEE_TOKENS, work[:, 1].min())
-    guess = np.array([[-1, knee, 0], [0, 0, knee]]) * _KNEE_WEIGHT / seconds.min()
-    normal = rows.T @ rows + guess.T @ guess
+    prior = np.array([[-1, knee, 0], [0, 0, knee]]) * _KNEE_WEIGHT / seconds.min()
+    normal = rows.T @ rows + prior.T @ prior
     target = rows.T @ (rows[:, 0] * seconds)
     while (parts := np.linalg.solve(normal, target)).min() < 0:
         worst = np.argmin(parts * work.mean(axis=0))

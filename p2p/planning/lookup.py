@@ -1,4 +1,4 @@
-"""Guesses a request's next tokens from what followed the same tokens earlier in it."""
+"""Drafts a request's next tokens from what followed the same tokens earlier in it."""
 
 from collections.abc import Sequence
 
@@ -14,7 +14,7 @@ class Lookup:
         self._text = ""
         self._count = 0
 
-    def guess(self, tokens: Sequence[int], most: int) -> tuple[list[int], int]:
+    def draft(self, tokens: Sequence[int], most: int) -> tuple[list[int], int]:
         """What came after the latest of the longest earlier matches, and that match's length.
 
         `tokens` are all of the request's, and begin with those of the last call.

@@ -1,11 +1,12 @@
-"""How many steps to keep in flight, and how much work to put in each. See docs/pacing.md."""
+"""How many steps to keep in flight, and how much work to put in each."""
 
 import math
 from typing import NamedTuple
 
 import numpy as np
 
-from p2p.planning.cost import MIN_CHUNK_TOKENS, Load, Ring
+from p2p.planning.cost import Load
+from p2p.planning.fitted import MIN_CHUNK_TOKENS, Fitted
 from p2p.planning.fitting import Links, StepCost
 from p2p.protocol.stamps import Trip
 
@@ -59,8 +60,6 @@ class Pacer:
         self.stages = stages
         self.fixed_depth = fixed_depth
         self.token_budget = 8192  # the most that a step can hold
-        # Whether rank 0 schedules and reads results while its stage computes, as beside a GPU.
-        self.host_overlaps = True
         self._host = StepCost(first_fixed_s=1e-3)
         self._stages = [StepCost() for _ in range(stages)]
         self._links = Links(stages)
@@ -106,9 +105,9 @@ class Pacer:
     def _fit(self) -> None:
         host, *stages = (cost.fit() for cost in (self._host, *self._stages))
         links = [(0, token_s, 0) for token_s in self._links.token_s]
-        first = [stages[0], host] if self.host_overlaps else [stages[0] + host]
+        first = [stages[0], host]
         costs = np.array([*first, *links, *stages[1:]])
-        self.ring = Ring(costs, self._links.latency_s, slice(len(first), len(first) + len(links)))
+        self.ring = Fitted(costs, self._links.latency_s, slice(len(first), len(first) + len(links)))
         self._planned: tuple[tuple[Load, int | None], Pace] | None = None
 
     def round_s(self, requests: int, tokens_each: float, draft_s: float = 0.0) -> float:
@@ -123,7 +122,7 @@ class Pacer:
 
     def _plan(self, load: Load) -> Pace:
         if self.fixed_depth == 1:
-            return Pace(1, 1, load.decoding, 0, self.token_budget)
+            return Pace(1, 1, int(load.decoding), 0, self.token_budget)
         ring = self.ring.drafting(self._draft_s)
         depths, chunks = self._choices(ring, load)
         tokens = load.decoding + np.minimum(depths * chunks, load.prompt_tokens)
@@ -137,31 +136,31 @@ class Pacer:
 
         decodes = math.ceil(load.decoding / depth)
         sampled = decodes * load.tokens_each
-        room = min(max(ring.holds(sampled + chunk, sampled), depth), self._most_steps)
+        room = min(max(ring.holds(sampled + chunk, sampled), depth), self._max_steps)
         spare = int(_SPARE * (decodes + chunk / load.tokens_each))
         return Pace(depth, room, decodes, spare, max(chunk, MIN_CHUNK_TOKENS))
 
     @property
-    def _most_steps(self) -> int:
+    def _max_steps(self) -> int:
         return self.fixed_depth or max_depth(self.stages)
 
     def _depths(self, load: Load) -> np.ndarray:
         """Those worth trying: every step must fit the budget, and have something in it."""
         if self.fixed_depth:
             return np.array([self.fixed_depth])
-        most = load.decoding + math.ceil(load.prompt_tokens / MIN_CHUNK_TOKENS)
-        most = min(max(most, 1), self._most_steps)
+        most = math.ceil(load.decoding + load.prompt_tokens / MIN_CHUNK_TOKENS)
+        most = min(max(most, 1), self._max_steps)
         least = math.ceil(load.decoding * load.tokens_each / self.token_budget)
         return np.arange(min(max(least, 1), most), most + 1)
 
-    def _choices(self, ring: Ring, load: Load) -> tuple[np.ndarray, np.ndarray]:
+    def _choices(self, ring: Fitted, load: Load) -> tuple[np.ndarray, np.ndarray]:
         """Depths, and at each the prompt tokens for a step."""
         depths = self._depths(load)
         if not load.unsent:
             return depths, np.zeros(len(depths))
         budget = self.token_budget
-        most_tokens = max_prompt_tokens_in_flight(budget)
-        quickest = ring.quickest_chunk(load, self._most_steps, most_tokens, budget)
+        max_tokens = max_prompt_tokens_in_flight(budget)
+        quickest = ring.quickest_chunk(load, self._max_steps, max_tokens, budget)
         if not load.decoding:
             return depths, np.full(len(depths), quickest)
 

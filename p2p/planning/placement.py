@@ -10,7 +10,7 @@ from p2p.errors import P2PError
 from p2p.planning.devices import Device
 from p2p.planning.model import Model
 from p2p.planning.stage import Stage, Step
-from p2p.planning.throughput import Link, Load, Ring, Speed
+from p2p.planning.throughput import Link, Load, Predicted, Speed
 from p2p.shards.plan import Split, check_split, layers_of, least_peak, possible_cuts, split_text
 
 MAX_STAGES = 16
@@ -50,8 +50,8 @@ def estimate(deployment: Deployment, split: Split) -> Estimate:
     room = max(0, min(stage.kv_room / max(1, stage.kv_bytes(load.length)) for stage in stages))
     at_once = min(load.requests, math.floor(room), deployment.max_running or load.requests)
     token_bytes = model.activation_bytes(deployment.int8)
-    ring = Ring([stage.seconds for stage in stages], deployment.link, token_bytes)
-    speed = ring.speed(load, at_once) if at_once else None
+    ring = Predicted([stage.seconds for stage in stages], deployment.link, token_bytes, load)
+    speed = ring.speed(at_once) if at_once else None
     return Estimate(split, stages, int(room * load.length), at_once, speed)
 
 

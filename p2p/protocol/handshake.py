@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from p2p.errors import P2PError
-from p2p.protocol.messages import Hello
+from p2p.protocol.messages import Hello, Offer, Stage
 
 # These say where and how a checkpoint was saved, not what it computes.
 _PROVENANCE = {"_name_or_path", "transformers_version", "use_cache", "shard_idx", "num_shards"}
@@ -14,6 +14,27 @@ _SAME_MODEL = "Give every rank the same model, or shards from one run of shard.p
 
 class Disagreement(P2PError):
     """The stages would not compute one model together."""
+
+
+class FixedPlanner:
+    """For nodes that were given their ranks by hand. Its first cut holds for every later plan."""
+
+    def __init__(self, layers: Sequence[int] | None, stages: int) -> None:
+        self._layers, self._stages = layers, stages
+        self._split: tuple[int, ...] | None = None
+
+    def stages_for(self, hellos: Sequence[tuple[str, Hello]]) -> tuple[Stage, ...]:
+        nodes = [node for node, hello in hellos for _ in hello.offers]
+        offers = [offer for _, hello in hellos for offer in hello.offers]
+        if len(offers) != self._stages or not all(hello.offers for _, hello in hellos):
+            raise Disagreement(f"the ranks offer {len(offers)} stages, not {self._stages}.")
+        split = agree(offers, self._layers)
+        if self._split not in (None, split):
+            raise Disagreement(
+                f"the new stage's shard is of the cut {split}, but rank 0 runs {self._split}."
+            )
+        self._split = split
+        return tuple(map(Stage, nodes, split, (offer.shares_device for offer in offers)))
 
 
 def comparable_config(config: Mapping[str, Any], renumbered: bool) -> dict[str, str]:
@@ -34,21 +55,21 @@ def comparable_config(config: Mapping[str, Any], renumbered: bool) -> dict[str, 
     return flat
 
 
-def agree(hellos: Sequence[Hello], layers: Sequence[int] | None = None) -> tuple[int, ...]:
-    """Each stage's layer count, from every rank's hello and the cut that the user asked for."""
-    if len({hello.fingerprint for hello in hellos}) > 1:
+def agree(offers: Sequence[Offer], layers: Sequence[int] | None = None) -> tuple[int, ...]:
+    """Each stage's layer count, from every rank's offer and the cut that the user asked for."""
+    if len({offer.fingerprint for offer in offers}) > 1:
         # GLM-4.5 is named like a shard. Only true shards hold other weights on each stage.
-        hellos = [hello.as_shard or hello for hello in hellos]
-    for rank, hello in enumerate(hellos):
-        _check_place(hello, rank, len(hellos))
-    _check_where_known("the revision", [hello.revision for hello in hellos])
-    for rank, hello in enumerate(hellos[1:], 1):
-        _check_same_model(hellos[0], hello, rank)
-    _check_where_known("the weights' digest", [hello.digest for hello in hellos])
+        offers = [offer.as_shard or offer for offer in offers]
+    for rank, offer in enumerate(offers):
+        _check_place(offer, rank, len(offers))
+    _check_where_known("the revision", [offer.revision for offer in offers])
+    for rank, offer in enumerate(offers[1:], 1):
+        _check_same_model(offers[0], offer, rank)
+    _check_where_known("the weights' digest", [offer.digest for offer in offers])
 
-    cut = _renumbered_split(hellos) if hellos[0].kind == "renumbered" else _shard_split(hellos)
+    cut = _renumbered_split(offers) if offers[0].kind == "renumbered" else _shard_split(offers)
     if layers is None:
-        split = cut or hellos[0].split
+        split = cut or offers[0].split
         assert split is not None
         return split
     asked = tuple(layers)
@@ -57,23 +78,23 @@ def agree(hellos: Sequence[Hello], layers: Sequence[int] | None = None) -> tuple
             f"--layers asks for {_commas(asked)}, but the shards are cut {_commas(cut)}. "
             "Leave --layers out, or cut the model again."
         )
-    if cut is None and (len(asked) != len(hellos) or sum(asked) != hellos[0].num_layers):
+    if cut is None and (len(asked) != len(offers) or sum(asked) != offers[0].num_layers):
         raise Disagreement(
-            f"--layers {_commas(asked)} must give {len(hellos)} counts, one for each stage, "
-            f"that add up to the model's {hellos[0].num_layers} layers."
+            f"--layers {_commas(asked)} must give {len(offers)} counts, one for each stage, "
+            f"that add up to the model's {offers[0].num_layers} layers."
         )
     return asked
 
 
-def _check_place(hello: Hello, rank: int, stages: int) -> None:
-    if hello.count is not None and hello.count != stages:
+def _check_place(offer: Offer, rank: int, stages: int) -> None:
+    if offer.count is not None and offer.count != stages:
         raise Disagreement(
-            f"rank {rank} holds a shard of a model cut in {hello.count}, but WORLD_SIZE is "
-            f"{stages}. Run {hello.count} stages, or cut the model with --num-shards {stages}."
+            f"rank {rank} holds a shard of a model cut in {offer.count}, but WORLD_SIZE is "
+            f"{stages}. Run {offer.count} stages, or cut the model with --num-shards {stages}."
         )
-    if hello.index is not None and hello.index != rank:
+    if offer.index is not None and offer.index != rank:
         raise Disagreement(
-            f"rank {rank} holds shard {hello.index} of {stages}, but needs shard {rank}. "
+            f"rank {rank} holds shard {offer.index} of {stages}, but needs shard {rank}. "
             f"Start it with shard {rank} as its --model."
         )
 
@@ -85,7 +106,7 @@ def _check_where_known(field: str, values: Sequence[str | None]) -> None:
             raise Disagreement(_clash(field, known[0], other, _SAME_MODEL))
 
 
-def _check_same_model(first: Hello, other: Hello, rank: int) -> None:
+def _check_same_model(first: Offer, other: Offer, rank: int) -> None:
     def same(field: str, mine: object, theirs: object, fix: str = _SAME_MODEL) -> None:
         if mine != theirs:
             raise Disagreement(_clash(field, (0, mine), (rank, theirs), fix))
@@ -105,19 +126,19 @@ def _check_same_model(first: Hello, other: Hello, rank: int) -> None:
         same(f"the engine option {key}", first.options.get(key), other.options.get(key), fix)
 
 
-def _renumbered_split(hellos: Sequence[Hello]) -> tuple[int, ...]:
+def _renumbered_split(offers: Sequence[Offer]) -> tuple[int, ...]:
     holders: dict[str | None, int] = {}
-    for rank, hello in enumerate(hellos):
-        if (earlier := holders.setdefault(hello.layers_fingerprint, rank)) != rank:
+    for rank, offer in enumerate(offers):
+        if (earlier := holders.setdefault(offer.layers_fingerprint, rank)) != rank:
             raise Disagreement(
                 f"ranks {earlier} and {rank} hold the same layers. Give each rank its own shard."
             )
-    return tuple(hello.num_layers for hello in hellos)
+    return tuple(offer.num_layers for offer in offers)
 
 
-def _shard_split(hellos: Sequence[Hello]) -> tuple[int, ...] | None:
+def _shard_split(offers: Sequence[Offer]) -> tuple[int, ...] | None:
     """The cut that the shards fix; None if every rank holds the whole model."""
-    cuts = [(rank, hello.split) for rank, hello in enumerate(hellos) if hello.kind == "shard"]
+    cuts = [(rank, offer.split) for rank, offer in enumerate(offers) if offer.kind == "shard"]
     for cut in cuts[1:]:
         if cut[1] != cuts[0][1]:
             raise Disagreement(_clash("the layers in each stage", cuts[0], cut, _SAME_MODEL))

@@ -1,26 +1,31 @@
-"""Every message that stages exchange, and its encoding.
+"""Every message between nodes, workers and the scheduler, and its encoding.
 
-A frame is two bytes of protocol version and one MessagePack value. Tags are numbers, so renaming
-a class changes nothing on the wire. Any other change to this file needs a new version.
+A frame is a header and one MessagePack value. Tags are numbers, so renaming a class changes nothing
+on the wire. Any other change to this file needs a new version.
 """
 
-from typing import Annotated, Literal
+import struct
+from typing import Annotated, Any, Literal, NamedTuple, get_args
 
 import msgspec
 
-from p2p.errors import P2PError
+from p2p.errors import FatalError, P2PError
 from p2p.protocol.speculation import MAX_DRAFT_TOKENS
 from p2p.protocol.stamps import Bytes, StageTime
 from p2p.protocol.wire import Count, Seconds, Wire
 
-PROTOCOL_VERSION = 4
+PROTOCOL_VERSION = 5
 MAX_NAME_CHARS = 100
 
 Scalar = bool | int | float | str | None
 BlockIds = tuple[list[Count], ...]  # a list for each KV cache group
 
-# All that rank 0 can ask of another stage, other than to run a step.
+Epoch = Annotated[int, msgspec.Meta(ge=0, lt=2**62)]
+Name = Annotated[str, msgspec.Meta(max_length=MAX_NAME_CHARS)]
+
+# All that the scheduler can ask of a stage, other than to run a step.
 Method = Literal[
+    "configure",
     "load",
     "adopt_block_sizes",
     "get_kv_cache_layer_configs",
@@ -34,13 +39,7 @@ Method = Literal[
     "initialize_from_config",
     "compile_or_warm_up_model",
     "extend_kv_cache",
-    "get_supported_tasks",
-    "reset_mm_cache",
-    "reset_encoder_cache",
 ]
-
-# Rank 0 answers these alone: vLLM reads only the first answer, and requests hold no media.
-ANSWERED_BY_RANK_0 = ("get_supported_tasks", "reset_mm_cache", "reset_encoder_cache")
 
 
 class ProtocolError(P2PError):
@@ -53,8 +52,8 @@ class Array(Wire):
     data: memoryview
 
 
-class Hello(Wire, tag=1):
-    """What a stage holds and runs. Rank 0 and each other rank swap these first."""
+class Offer(Wire):
+    """What a node has for a stage."""
 
     vllm_version: str
     kind: Literal["shard", "whole", "renumbered"]
@@ -71,17 +70,43 @@ class Hello(Wire, tag=1):
     options: dict[str, str]
     shares_device: bool
     digest: str | None = None  # a closer fingerprint, where the stage can give one
-    as_shard: "Hello | None" = None  # the same, if its name rightly calls it a prime-vllm shard
+    as_shard: "Offer | None" = None  # the same, if its name rightly calls it a prime-vllm shard
+
+
+class Hello(Wire, tag=1):
+    """A node has all its links, and waits for a plan."""
+
+    offers: list[Offer]
+
+
+class Stage(Wire):
+    node: Name
+    layers: Count
+    shares_device: bool = False
 
 
 class Plan(Wire, tag=2):
-    """The stages agree, and may fetch their weights."""
+    """Which node holds which layers, in the order that steps go."""
 
-    split: tuple[Count, ...]
+    epoch: Epoch
+    stages: tuple[Stage, ...]
+
+    @property
+    def split(self) -> tuple[int, ...]:
+        return tuple(stage.layers for stage in self.stages)
 
 
-class Setup(Wire, tag=3):
-    """Rank 0's model-wide engine options."""
+class Assignment(Wire, tag=3):
+    """From a node to its worker, first of all. It never crosses a link."""
+
+    split: tuple[int, ...]
+    folder: str  # the model's config, tokenizer and remote code
+    tensors: dict[str, tuple[str, str]]  # each one's file, and its name there
+    speculation: dict[str, Any] | None
+
+
+class Setup(Wire):
+    """The arguments of `configure`: the leader's model-wide engine options."""
 
     options: dict[str, Scalar]
     draft_tokens: Annotated[int, msgspec.Meta(ge=0, le=MAX_DRAFT_TOKENS)] = 0
@@ -95,7 +120,6 @@ class Call(Wire, tag=4):
 
 class Reply(Wire, tag=5):
     value: bytes
-    process: Count = 0  # drawn at random by each process, so rank 0 can tell one that started again
 
 
 class NewRequest(Wire):
@@ -144,7 +168,7 @@ class Step(Wire, tag=6):
     grammar: Grammar | None
     activations: dict[str, Array]
     times: list[StageTime]
-    # Guesses to check, which `num_tokens` counts.
+    # Draft tokens to check, which `num_tokens` counts.
     drafts: dict[str, list[Count]] = msgspec.field(default_factory=dict)
     drafts_wanted: Count = 0  # of the last stage's drafter, for each request's next step
     skip_drafts: bool = False  # no request here will have a next step to use them in
@@ -190,63 +214,81 @@ class Abort(Wire, tag=9):
 class Ready(Wire, tag=10):
     """Every stage has started, and steps may follow."""
 
+    epoch: Epoch
+
 
 class Report(Wire, tag=11):
     """How a stage and its link to the next are doing. Only ever shown."""
 
-    host: Annotated[str, msgspec.Meta(max_length=MAX_NAME_CHARS)]
-    device: Annotated[str, msgspec.Meta(max_length=MAX_NAME_CHARS)]
-    requests: Count
-    peak_bytes: Bytes
-    peak_device_bytes: Bytes
+    host: Name = ""
+    device: Name = ""
+    requests: Count = 0
+    peak_bytes: Bytes = 0
+    peak_device_bytes: Bytes = 0
     direct: bool = True
     rtt_s: Seconds = 0.0
     bytes_per_s: Bytes = 0
 
 
-Message = Hello | Plan | Setup | Call | Reply | Step | Result | Finish | Abort | Ready | Report
+class Done(Wire, tag=12):
+    """From a worker to its node, for a step that gave nothing to pass on."""
 
-_VERSION = PROTOCOL_VERSION.to_bytes(2, "big")
+
+class Refusal(Wire, tag=13):
+    """From the scheduler: a newcomer does not fit the ring that has run."""
+
+    epoch: Epoch
+    reason: str
+
+
+class Pardon(Wire, tag=14):
+    """A request was to blame for the workers that crashed, so their restarts do not count."""
+
+
+Routed = Call | Reply | Step | Result | Report
+Message = Routed | Hello | Plan | Assignment | Finish | Abort | Ready | Done | Refusal | Pardon
+ROUTED = get_args(Routed)  # A node passes these on by their headers, unread.
+
+
+class Header(NamedTuple):
+    kind: type
+    epoch: int
+    stage: int  # that a step or a call goes to, or that an answer comes from
+
+
+_HEADER = struct.Struct(">HBQH")  # the protocol's version first, whatever else changes
+_KINDS = {kind.__struct_config__.tag: kind for kind in get_args(Message)}
+_DECODERS = {kind: msgspec.msgpack.Decoder(kind) for kind in _KINDS.values()}
 _encoder = msgspec.msgpack.Encoder()
-_decoder = msgspec.msgpack.Decoder(Message)
 
 
-def encode(message: Message) -> tuple[bytes, bytes]:
+def encode(message: Message, epoch: int = 0, stage: int = 0) -> tuple[bytes, bytes]:
     """The parts of the message's frame."""
-    return _VERSION, _encoder.encode(message)
+    header = _HEADER.pack(PROTOCOL_VERSION, message.__struct_config__.tag, epoch, stage)
+    return header, _encoder.encode(message)
 
 
-def decode(frame: bytes | memoryview, sender: int, receiver: int, stages: int) -> Message:
-    """The message in a frame. Its arrays are views of the frame."""
-    if len(frame) > 2 and frame[:2] != _VERSION:
+def header_of(frame: bytes | memoryview) -> Header:
+    """The errors here read on from "rank 1 sent rank 0"."""
+    if len(frame) > 2 and (version := frame[0] << 8 | frame[1]) != PROTOCOL_VERSION:
         raise ProtocolError(
-            f"stages disagree on the protocol version: rank {receiver} has {PROTOCOL_VERSION}, "
-            f"rank {sender} has {int.from_bytes(frame[:2], 'big')}. "
+            f"a message of protocol version {version}, and not {PROTOCOL_VERSION}. "
             "Install the same p2p-vllm on both."
         )
+    if len(frame) < _HEADER.size or frame[2] not in _KINDS:
+        raise ProtocolError("a bad message.")
+    _, tag, epoch, stage = _HEADER.unpack_from(frame)
+    return Header(_KINDS[tag], epoch, stage)
+
+
+def decode(frame: bytes | memoryview) -> Any:
+    """The message in a frame. Its arrays are views of the frame."""
     try:
-        message: Message = _decoder.decode(frame[2:])
+        return _DECODERS[header_of(frame).kind].decode(frame[_HEADER.size :])
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise ProtocolError(f"rank {sender} sent rank {receiver} a bad message: {error}") from None
-    if not _may_send(message, sender, receiver, stages):
-        name = type(message).__name__
-        raise ProtocolError(f"rank {sender} may not send rank {receiver} a {name} message.")
-    return message
+        raise ProtocolError(f"a bad message: {error}.") from None
 
 
-def _may_send(message: Message, sender: int, receiver: int, stages: int) -> bool:
-    match message:
-        case Step():
-            return sender == receiver - 1
-        case Result():
-            return sender == stages - 1 and receiver == 0
-        case Plan() | Setup() | Call() | Ready():
-            return sender == 0
-        case Reply() | Report():
-            return receiver == 0
-        case Hello():
-            return 0 in (sender, receiver)
-        case Finish():
-            return receiver != 0
-        case Abort():
-            return True
+def farewell(rank: int, error: BaseException) -> Abort:
+    reason = str(error) if "rank " in str(error) else f"rank {rank} stopped: {error}"
+    return Abort(reason, "final" if isinstance(error, FatalError) else "failed", rank)

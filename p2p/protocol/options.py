@@ -56,7 +56,7 @@ _ONE_STAGE_ONLY = frozenset(
 
 _HEADS = ("num_attention_heads", "n_head", "n_heads")
 _KV_HEADS = ("num_key_value_heads", "n_head_kv", "num_kv_heads", "multi_query_group_num")
-_MOST_HEADS = 4096
+_MAX_HEADS = 4096
 
 
 def check_options(options: Mapping[str, Any], stages: int) -> None:
@@ -100,20 +100,24 @@ def check_heads(options: Mapping[str, Any], config: Mapping[str, Any]) -> None:
 
 def _count(config: Mapping[str, Any], keys: tuple[str, ...]) -> int | None:
     values = (config.get(key) for key in keys)
-    return next((n for n in values if type(n) is int and 0 < n <= _MOST_HEADS), None)
+    return next((n for n in values if type(n) is int and 0 < n <= _MAX_HEADS), None)
 
 
 def matched(options: Mapping[str, Any]) -> dict[str, str]:
     return {k: json.dumps(v, sort_keys=True) for k, v in options.items() if k in MATCHED}
 
 
-def adopt(own: Mapping[str, Any], leader: Mapping[str, Scalar]) -> tuple[dict[str, Any], list[str]]:
-    """A follower's options under rank 0's, and a line for each of its own that gave way."""
+def adopt(own: Mapping[str, Any], leader: Mapping[str, Scalar]) -> dict[str, Any]:
+    """A stage's options under rank 0's."""
     if foreign := leader.keys() - ADOPTED:
         raise ProtocolError(f"rank 0 may not set {min(foreign)!r} on another stage.")
-    notes = [
+    return {name: value for name, value in own.items() if name not in ADOPTED} | dict(leader)
+
+
+def overruled(own: Mapping[str, Any], leader: Mapping[str, Scalar]) -> list[str]:
+    """A line for each of a stage's own options that gives way."""
+    return [
         f"using rank 0's {name} ({leader.get(name, 'the default')}), not this rank's ({value})"
         for name, value in own.items()
         if name in ADOPTED and value not in ("auto", -1, leader.get(name))
     ]
-    return {k: v for k, v in own.items() if k not in ADOPTED} | dict(leader), notes

@@ -86,7 +86,7 @@ def to_match(config: Speculation | None, drafter: str | None) -> dict[str, str]:
 
 
 def adopt(own: Speculation | None, draft_tokens: int) -> Speculation | None:
-    """A follower's config, given the most guesses that rank 0 will send."""
+    """A follower's config, given the most drafts that rank 0 will send."""
     if not draft_tokens:
         return None
     return (own or {"method": "ngram"}) | {"num_speculative_tokens": draft_tokens}

@@ -7,7 +7,7 @@ import re
 
 from p2p.configs.files import read_dotenv
 from p2p.errors import P2PError
-from p2p.serve.origins import ANY
+from p2p.origins import ANY
 from p2p.serve.refusals import KEY_VARIABLE
 
 _ORIGIN = re.compile(r"[a-z][a-z0-9+.-]*://([\w.-]+|\[[0-9a-f:.]+\])(:\d+)?", re.ASCII)

@@ -4,11 +4,7 @@ Tokenizing and streaming would otherwise share Python's lock with the engine. Th
 private socket pair, which no peer can reach.
 """
 
-import os
-import signal
 import socket
-import subprocess
-import sys
 import threading
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -16,6 +12,7 @@ from multiprocessing.connection import Connection
 from typing import Any, Self
 
 from p2p.errors import P2PError
+from p2p.node.process import PYTHON, Child, ending
 from p2p.serve.gate import Gate
 
 _LAST_WORDS_S = 2
@@ -27,7 +24,6 @@ class Start:
 
     flags: list[str]
     log_level: str | None
-    parent: int
     socket_fd: int | None = None
     gate: Gate = field(default_factory=Gate)
 
@@ -41,7 +37,7 @@ class Connect:
     fingerprint: str | None
     input_address: str
     output_address: str
-    most_queued: int
+    max_queued: int
 
 
 @dataclass(frozen=True)
@@ -55,12 +51,10 @@ class Front:
     def __init__(self, start: Start) -> None:
         ours, theirs = socket.socketpair()
         with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "p2p.engine.leader.front", str(theirs.fileno())],
+            self._process = Child.run(
+                "the HTTP server",
+                [*PYTHON, "p2p.engine.leader.front", str(theirs.fileno())],
                 pass_fds=[fd for fd in (theirs.fileno(), start.socket_fd) if fd is not None],
-                stdin=subprocess.DEVNULL,
-                stdout=sys.stderr.fileno(),
-                start_new_session=True,
             )
         self._pipe = Connection(ours.detach())
         self._sending = threading.Lock()
@@ -82,9 +76,7 @@ class Front:
         try:
             message = self._pipe.recv()
         except (EOFError, OSError):
-            raise P2PError(
-                f"the HTTP server ended with exit code {self._process.wait()}."
-            ) from None
+            raise P2PError(ending(self._process.name, self._process.wait())) from None
         if isinstance(message, P2PError):
             raise message
         return message
@@ -93,12 +85,7 @@ class Front:
         return self
 
     def __exit__(self, *_: object) -> None:
-        try:
+        with self._process:
             if self.is_serving:
                 self.send(Stop(at_once=True))
-                with suppress(subprocess.TimeoutExpired):
-                    self._process.wait(_LAST_WORDS_S)
-        finally:
-            if self._process.poll() is None:
-                os.killpg(self._process.pid, signal.SIGKILL)
-                self._process.wait()
+                self._process.wait(_LAST_WORDS_S)

@@ -4,8 +4,8 @@ import hmac
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from p2p.origins import Headers, Origins
 from p2p.serve import proof, refusals
-from p2p.serve.origins import Headers, Origins
 from p2p.serve.refusals import Answer
 
 HEALTH = ("/health", "/ping")

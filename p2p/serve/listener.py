@@ -11,8 +11,8 @@ from http import HTTPStatus
 from typing import Self
 
 from p2p.errors import P2PError
+from p2p.origins import Origins
 from p2p.serve import refusals
-from p2p.serve.origins import Origins
 
 _BACKLOG = 2048
 _LOOK_S = 0.05

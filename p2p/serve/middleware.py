@@ -11,10 +11,10 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from p2p.data.values import BadValue
+from p2p.origins import Origins
 from p2p.protocol.status import RingStatus
 from p2p.serve import guided, refusals
 from p2p.serve.gate import HEALTH, Gate
-from p2p.serve.origins import Origins
 from p2p.serve.refusals import Answer
 
 _LOOK_S = 0.1

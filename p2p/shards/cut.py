@@ -10,8 +10,9 @@ from p2p.shards import renumbered
 from p2p.shards.checkpoint import Checkpoint, read_checkpoint
 from p2p.shards.files import disk_errors
 from p2p.shards.manifest import MANIFEST, find_manifest
+from p2p.shards.naming import open_store
 from p2p.shards.plan import Split, balance, check_split, kv_bytes_per_token, layers_of
-from p2p.shards.store import Cache, open_store
+from p2p.shards.store import Cache
 from p2p.shards.weight_files import INDEX
 from p2p.shards.write import check_space, earlier_work, write_shard
 

@@ -18,8 +18,9 @@ from p2p.shards.config import Config, read_config
 from p2p.shards.files import disk_errors
 from p2p.shards.headers import Tensor, encode_header
 from p2p.shards.manifest import MANIFEST, Manifest, find_manifest, read_record
+from p2p.shards.naming import open_store
 from p2p.shards.plan import Split, check_split, default_split, layers_of, split_text
-from p2p.shards.store import Cache, Store, open_folder, open_store
+from p2p.shards.store import Cache, Store, open_folder
 from p2p.shards.verify import check_listing, verify
 from p2p.shards.weight_files import misleads_vllm
 from p2p.shards.write import check_space, write_shard

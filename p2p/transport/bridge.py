@@ -19,7 +19,7 @@ from contextlib import suppress
 from dataclasses import asdict
 from urllib.parse import urlsplit
 
-from p2p.serve.origins import Origins
+from p2p.origins import Origins
 from p2p.transport.options import LinkError
 from p2p.transport.route import CONNECT_S, END_OF_HEAD, Route
 

@@ -1,4 +1,4 @@
-"""Frames: a mark, a length, a width, and the bytes, dealt over that many connections. No I/O."""
+"""Frames: a mark, a length, a width, and the bytes, striped over that many connections. No I/O."""
 
 import mmap
 import struct
@@ -43,10 +43,10 @@ def pieces(size: int, width: int) -> Iterator[tuple[int, int, int]]:
         yield number % width, size * number // count, size * (number + 1) // count
 
 
-def deal(parts: Iterable[memoryview], size: int, width: int) -> list[list[memoryview]]:
+def stripe(parts: Iterable[memoryview], size: int, width: int) -> list[list[memoryview]]:
     """What each connection carries of the frame that these parts make."""
-    hands: list[list[memoryview]] = [[] for _ in range(width)]
-    hands[0].append(memoryview(header(size, width)))
+    stripes: list[list[memoryview]] = [[] for _ in range(width)]
+    stripes[0].append(memoryview(header(size, width)))
     left = deque(parts)
     for connection, start, end in pieces(size, width):
         while start < end:
@@ -54,6 +54,6 @@ def deal(parts: Iterable[memoryview], size: int, width: int) -> list[list[memory
             if len(part) > end - start:
                 left.appendleft(part[end - start :])
                 part = part[: end - start]
-            hands[connection].append(part)
+            stripes[connection].append(part)
             start += len(part)
-    return hands
+    return stripes

@@ -9,7 +9,7 @@ import msgspec
 from p2p.transport.options import MAX_WORLD_SIZE, LinkOptions
 from p2p.transport.peers import Address, Id, Peer, bring_the_key, printable
 
-VERSION = 3
+VERSION = 4
 MAX_GREETING_BYTES = 256 * 1024
 MAX_FAULT_LETTERS = 1000
 LENGTH = struct.Struct("<I")
@@ -44,8 +44,6 @@ class Greeting(Basics):
     again: bool = False
     # Why the sender is stopping.
     fault: Annotated[str, msgspec.Meta(max_length=MAX_FAULT_LETTERS)] | None = None
-    # The fault ends the run. Any other is only the sender's own, to stages that meet again.
-    final: bool = False
 
 
 class BadGreeting(Exception):

@@ -11,6 +11,7 @@ SAMPLES = 30
 QUIET_SAMPLES = 4
 QUIET_BYTES = 64 * 1024  # between two samples: too few to stand in a queue for long
 MIN_TIMED_BYTES = 64 * 1024
+SILENCE_HALF_LIFE_S = 1800
 TIMED_BYTES = 8 * 2**20  # the rate is that of about this many bytes
 
 
@@ -62,6 +63,26 @@ class Heartbeat:
             kept = max(0, 1 - size / TIMED_BYTES)
             self._timed_bytes = self._timed_bytes * kept + size
             self._timed_s = self._timed_s * kept + seconds
+
+
+class Silence:
+    """How long a link may be silent. One that has been steady and quick is given less time."""
+
+    def __init__(self, least_s: float, most_s: float) -> None:
+        self.lasted_s = 0.0
+        self._least_s, self._most_s = least_s, most_s
+        self._longest_s = 0.0  # of the silences that ended, which are slowly forgotten
+
+    def tick(self, seconds: float, heard: bool) -> None:
+        if heard:
+            fading = 0.5 ** (seconds / SILENCE_HALF_LIFE_S)
+            self._longest_s, self.lasted_s = max(self._longest_s * fading, self.lasted_s), 0.0
+        else:
+            self.lasted_s += seconds
+
+    def limit_s(self, rtt_s: float) -> float:
+        """`rtt_s` includes the time in queues."""
+        return min(max(self._least_s, 6 * self._longest_s, 8 * rtt_s), self._most_s)
 
 
 def _us(seconds: float) -> int:

@@ -15,7 +15,7 @@ from p2p.transport import calls, frames
 from p2p.transport.calls import Steps
 from p2p.transport.endpoint import is_gone
 from p2p.transport.frames import MAX_FRAME_BYTES, BadFrame
-from p2p.transport.heartbeat import Heartbeat
+from p2p.transport.heartbeat import Heartbeat, Silence
 from p2p.transport.jobs import Job
 from p2p.transport.options import LinkError, LinkOptions
 from p2p.transport.peers import printable
@@ -28,6 +28,7 @@ log = logging.getLogger(__name__)
 CLOSED_CLEANLY = "closed its link cleanly"
 AT_ONCE_BYTES = 256 * 1024  # a larger frame is copied by the link's thread, and not the caller's
 LAST_FRAMES_S = 0.5
+PROBE_S = 2  # at least, for a peer to answer through a relay
 FAILOVER_S = 20  # iroh leaves a dead direct path for the relay after 15 s, which cannot be set
 
 OnFrame = Callable[[int, memoryview], None]
@@ -93,11 +94,11 @@ class Link:
                 f"{MAX_FRAME_BYTES}. Lower max_num_batched_tokens."
             )
         width = min(1 + size // self._burst_bytes, len(self._outlets))
-        hands = frames.deal(views, size, width)
+        stripes = frames.stripe(views, size, width)
         with self._sending:
-            for outlet, hand in zip(self._outlets, hands, strict=False):
-                if hand and self._open:
-                    outlet.write(hand, at_once=size <= AT_ONCE_BYTES)
+            for outlet, stripe in zip(self._outlets, stripes, strict=False):
+                if stripe and self._open:
+                    outlet.write(stripe, at_once=size <= AT_ONCE_BYTES)
 
     def status(self) -> LinkStatus:
         sent = sum(outlet.written_bytes for outlet in self._outlets)
@@ -166,9 +167,9 @@ class Link:
         A dead direct path is as silent as a dead peer. If a relay stands by, the link waits for
         iroh to move there, unless the peer turns out to be gone from the relay too.
         """
-        timeout_s = self._options.silence_timeout_s
-        beat_s = min(0.5, timeout_s / 10)
-        packets = silent_beats = 0
+        most_s = self._options.silence_timeout_s
+        least_s = self._options.healthy_silence_s or most_s
+        silence, beat_s, packets = Silence(least_s, most_s), min(0.5, least_s / 8), 0
         gone: asyncio.Task[bool] | None = None
         with ExitStack() as probes:
             while True:
@@ -178,15 +179,16 @@ class Link:
                 await asyncio.sleep(beat_s)
                 before = packets
                 packets = sum(calls.stats(each).udp_rx_datagrams for each in self._connections)
-                silent_beats = silent_beats + 1 if packets == before else 0
+                silence.tick(beat_s, heard=packets > before)
                 self._look_at_paths()
-                silent_s = silent_beats * beat_s
+                silent_s = silence.lasted_s
+                timeout_s = silence.limit_s(self._heartbeat.smoothed_rtt_s)
                 if silent_s < timeout_s / 4:
                     probes.close()
                     gone = None
                 elif gone is None and (relay := _spare_relay(self._connections)):
-                    peer = self._connections[0].remote_id()
-                    gone = asyncio.create_task(is_gone(peer, relay, self._options, timeout_s / 2))
+                    peer, wait_s = self._connections[0].remote_id(), max(timeout_s / 2, PROBE_S)
+                    gone = asyncio.create_task(is_gone(peer, relay, self._options, wait_s))
                     probes.callback(gone.cancel)
                 may_move = gone is not None and not (gone.done() and gone.result())
                 if silent_s >= (max(timeout_s, FAILOVER_S) if may_move else timeout_s):

@@ -4,12 +4,13 @@ Each stage keeps asking the next for its roster, and offers itself plus that ans
 asks. When the answer has come all the way round, the ring is closed and the links are opened.
 A disagreement travels the same way, so that every stage stops with the same message.
 
-After a loss the stages meet again in the same way. Those that were there before then stop only
-for a fault that ends the run, and not for a newcomer's mistakes.
+After a loss the roster goes round again in the same way, and only the missing links are opened.
+Those that were there before do not stop for a newcomer's mistakes.
 """
 
 import asyncio
 import logging
+import math
 import time
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
@@ -50,14 +51,14 @@ class Meeting:
         self,
         options: LinkOptions,
         endpoint: Endpoint,
-        on_link: Callable[[int, Connections], None],
-        before: Roster | None = None,
+        on_link: Callable[[int, Connections, bool], None],
     ) -> None:
-        """`before` is the roster of the ring that broke, if this stage was on it."""
+        """`on_link` also learns whether both ends have outlived an earlier link."""
         self._options, self._endpoint, self._on_link = options, endpoint, on_link
         self._id = endpoint.describe().id
-        self.roster = before.renewed() if before else Roster(options, self._id)
-        self._again = before is not None
+        self.roster = Roster(options, self._id)
+        self.is_held = False  # whether to go on passing the roster round, with all links up
+        self.is_joining = self._again = False
         self._folder = (
             Rendezvous(options.rendezvous, options.rank, options.trusts_folder)
             if options.rendezvous
@@ -67,7 +68,6 @@ class Meeting:
         self._unlinked = options.linked_ranks
         self._partial: dict[int, Connections] = {}
         self._fault: str | None = None
-        self._final = False
         self._told: set[str] = set()
         self._largest_world = options.world_size
         self._trouble = ""
@@ -77,27 +77,42 @@ class Meeting:
         self._listener = asyncio.create_task(self._listen())
 
     async def join(self, timeout_s: float) -> None:
-        """Return when this rank's links are up."""
-        self._seek(self._follow_next())
-        for rank in self._options.dialled_ranks:
-            self._seek(self._open_link(rank))
-        if self._folder:
-            self._seek(self._watch_folder(self._folder))
-        self._seek(self._confront_rival() if self._options.trusts_folder else self._knock())
+        """Return when this rank's links are up, and it is no longer held."""
+        self.is_joining = True
+        self._start_seeking()
         try:
             await self._wait(timeout_s)
             if self._fault:
                 await self._spread_fault()
                 raise LinkError(self._fault)
         finally:
-            while self._seekers:
-                self._seekers.pop().cancel()
-            self._following = None
+            self.is_joining = False
+            self._stop_seeking()
 
-    def fail(self, fault: str | None, final: bool = False) -> None:
+    def join_again(self) -> Coroutine[Any, Any, None]:
+        self.roster, self._again, self.is_joining = self.roster.renewed(), True, True
+        return self.join(math.inf)
+
+    def lose(self, rank: int) -> None:
+        """Its link is to be opened again, with whoever then holds that rank."""
+        self._unlinked.add(rank)
+        self._again = True
+        if self._seekers and not self._fault:
+            self.roster = self.roster.renewed()
+            self._start_seeking()
+
+    def fail(self, fault: str | None) -> None:
         """Stop joining. Nothing that is said after the links are up can stop a stage."""
         if fault and self._unlinked and not self._fault:
-            self._fault, self._final = fault[:MAX_FAULT_LETTERS], final
+            self._fault = fault[:MAX_FAULT_LETTERS]
+
+    def giving_up(self, waited_s: float, timeout: str) -> str:
+        options = self._options
+        return (
+            f"rank {options.rank} gave up after {waited_s:g} s of waiting for {self._awaited()}. "
+            f"Check {options.listed_by}, and that every stage is running, or raise the {timeout} "
+            "timeout."
+        )
 
     def close(self) -> None:
         for task in (self._listener, *self._seekers, *self._callers):
@@ -108,6 +123,24 @@ class Meeting:
         if self._folder:
             self._folder.withdraw(self._id)
 
+    @property
+    def _is_open(self) -> bool:
+        return bool(self._unlinked) or self.is_held
+
+    def _start_seeking(self) -> None:
+        self._stop_seeking()
+        self._seek(self._follow_next())
+        for rank in self._options.dialled_ranks:
+            self._seek(self._open_link(rank))
+        if self._folder:
+            self._seek(self._watch_folder(self._folder))
+        self._seek(self._confront_rival() if self._options.trusts_folder else self._knock())
+
+    def _stop_seeking(self) -> None:
+        while self._seekers:
+            self._seekers.pop().cancel()
+        self._following = None
+
     def _seek(self, job: Coroutine[Any, Any, None]) -> None:
         self._seekers.append(asyncio.create_task(job))
 
@@ -115,30 +148,23 @@ class Meeting:
         clock = asyncio.get_running_loop().time
         started = said_at = clock()
         said = ""
-        while self._unlinked and not self._fault:
+        while self._is_open and not self._fault:
             for task in self._seekers:
                 if task.done():
                     task.result()
             awaited, waited_s = self._awaited(), clock() - started
             if waited_s > timeout_s:
-                raise LinkError(self._giving_up(awaited))
+                raise LinkError(self.giving_up(timeout_s, "join"))
             at_prompt = not (self.roster.given or self._folder)
             if not at_prompt and clock() - said_at > (1 if awaited != said else REMINDER_S):
                 log.info("rank %d is waiting for %s [%d s]", self._options.rank, awaited, waited_s)
                 said, said_at = awaited, clock()
             await asyncio.sleep(0.02)
 
-    def _giving_up(self, awaited: str) -> str:
-        options, again = self._options, "re" * self._again
-        waited_s = options.rejoin_timeout_s if again else options.join_timeout_s
-        return (
-            f"rank {options.rank} gave up after {waited_s:g} s of waiting for {awaited}. Check "
-            f"{options.listed_by}, and that every stage is running, or raise the {again}join "
-            "timeout."
-        )
-
     def _awaited(self) -> str:
         rank = self._options.next_rank
+        if self.roster.closed and not self._unlinked:
+            return "the other ranks to link"
         if self.roster.closed:
             return "a link with rank " + " and rank ".join(map(str, sorted(self._unlinked)))
         if self.roster.ahead:
@@ -177,7 +203,7 @@ class Meeting:
             except BROKEN as error:
                 self._note_trouble(str(error) or "it stopped answering")
                 refused_at = None
-            if self._unlinked:
+            if self._is_open:
                 self.roster.ahead = []
             await asyncio.sleep(0.5)
 
@@ -201,7 +227,7 @@ class Meeting:
             else:
                 accepted_at = time.monotonic()
             before = self.roster.ahead
-            if self._unlinked and not self._fault:
+            if self._is_open and not self._fault:
                 self.roster.learn(peer, answer.roster)
                 self.fail(self.roster.conflict())
             pause_s = 0.03 if self.roster.ahead != before else min(pause_s * 1.2 + 0.01, 0.5)
@@ -219,7 +245,7 @@ class Meeting:
                 if answer.link:
                     if number == 0:
                         await self._endpoint.advertise(answer.known_at)
-                    self._connected(rank, number, connection, stream)
+                    self._connected(rank, number, answer, (connection, stream))
                     number += 1
                     continue
             number = 0
@@ -319,7 +345,9 @@ class Meeting:
                     answer = self._answer(caller, question)
                     await write_greeting(stream, answer)
                     if answer.link and question.rank in self._unlinked:
-                        self._connected(question.rank, question.number, connection, stream)
+                        self._connected(
+                            question.rank, question.number, question, (connection, stream)
+                        )
                         connection = None
                         if question.number == 0:
                             await self._endpoint.advertise(question.known_at)
@@ -340,10 +368,10 @@ class Meeting:
 
     def _answer(self, caller: str, question: Greeting) -> Greeting:
         rank = self.roster.rank_of(caller)
-        if rank is None and self.roster.closed:
+        if rank is None and (self.roster.closed or not self._is_open):
             self._warn(f"refused a caller that is not on the roster ({caller[:10]})")
             return self._greeting(refused=True)
-        if not self._unlinked and (question.link or rank not in (None, question.rank)):
+        if not self._is_open and (question.link or rank not in (None, question.rank)):
             return self._greeting(refused=True)
         if rank is None:
             return self._answer_stranger(caller, question)
@@ -372,24 +400,28 @@ class Meeting:
 
     def _greeting(self, **fields: Any) -> Greeting:
         basics = greeting.VERSION, self._options.rank, self._options.world_size
-        return Greeting(*basics, fault=self._fault, final=self._final, again=self._again, **fields)
+        return Greeting(*basics, fault=self._fault, again=self._again, **fields)
 
     def _compare(self, theirs: Greeting, rank: int) -> None:
         problem = greeting.disagreement(self._greeting(), theirs, rank)
-        if problem and self._again and not theirs.final:
+        if problem and self._again:
             self._warn(f"a stage cannot join: {problem}")
             return
         self._largest_world = max(self._largest_world, theirs.world_size)
-        self.fail(problem, theirs.final)
+        self.fail(problem)
 
     def _connected(
-        self, rank: int, number: int, connection: iroh.Connection, stream: iroh.BiStream
+        self,
+        rank: int,
+        number: int,
+        theirs: Greeting,
+        opened: tuple[iroh.Connection, iroh.BiStream],
     ) -> None:
         """A caller that starts again from number 0 has given up its earlier connections."""
-        self._partial[rank] = [*self._partial.get(rank, [])[:number], (connection, stream)]
+        self._partial[rank] = [*self._partial.get(rank, [])[:number], opened]
         if len(self._partial[rank]) == self._options.connections_to(rank):
-            self._on_link(rank, self._partial.pop(rank))
             self._unlinked.discard(rank)
+            self._on_link(rank, self._partial.pop(rank), self._again and theirs.again)
 
     def _note_trouble(self, trouble: str) -> None:
         self._trouble = f": {printable(trouble)}"

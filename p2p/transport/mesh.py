@@ -1,79 +1,63 @@
-"""All of a stage's links, behind blocking calls that any thread may make."""
+"""All of a stage's links, on a thread of their own."""
 
 import asyncio
 import atexit
 import concurrent.futures
 import logging
-import sys
 import threading
-from collections.abc import Coroutine
-from contextlib import ExitStack, suppress
-from functools import partial
+from collections.abc import Callable, Coroutine
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import cached_property
 from typing import Any, Self, TypeVar
 
-from p2p.transport.endpoint import Endpoint
+from p2p.transport.endpoint import Endpoint, id_at
 from p2p.transport.identity import id_of, stage_key
 from p2p.transport.link import CLOSED_CLEANLY, Connections, Link, LinkStatus, OnFrame, OnLost
-from p2p.transport.meeting import LINGER_S, Meeting
+from p2p.transport.meeting import Meeting
 from p2p.transport.options import LinkError, LinkOptions
 from p2p.transport.peers import Peer, check_own_id, given_peers, parse_peers
 from p2p.transport.priority import wake_promptly
 from p2p.transport.terminal import Terminal, open_terminal
 
-__all__ = ["CLOSED_CLEANLY", "LinkStatus", "Links", "Mesh"]
+__all__ = ["CLOSED_CLEANLY", "LinkStatus", "Mesh"]
 
 log = logging.getLogger(__name__)
 
-# How long a busy Python thread may keep the link thread waiting. Python's default is 5 ms.
-SWITCH_INTERVAL_S = 0.0002
 CLOSE_S = 10
-DISCARD_S = 3  # for the links of a broken ring, whose last frame says why
-SETTLE_S = 0.1  # before meeting again, for the others to hear that the ring broke
 
 T = TypeVar("T")
-
-
-class Links:
-    """The links that one meeting opens. Once muted, they are heard from no more."""
-
-    def __init__(self, on_frame: OnFrame, on_lost: OnLost) -> None:
-        self.by_rank: dict[int, Link] = {}
-        self.muted = False
-        self._on_frame, self._on_lost = on_frame, on_lost
-
-    def frame(self, rank: int, frame: memoryview) -> None:
-        if not self.muted:
-            self._on_frame(rank, frame)
-
-    def lost(self, rank: int, reason: str) -> None:
-        if not self.muted:
-            self._on_lost(rank, reason)
-
-    async def close(self, timeout_s: float) -> None:
-        await asyncio.gather(*(link.close(timeout_s) for link in self.by_rank.values()))
 
 
 class Mesh:
     """Links to this rank's neighbours on the ring, and between rank 0 and every other rank.
 
-    Both callbacks run on the link thread, perhaps before `join` returns, and never after
-    `close`. `on_frame(rank, frame)` gets a writable buffer to keep; if it raises, that link is
-    lost. `on_lost(rank, reason)` comes once for a link, after its last frame. The reason reads
-    on from "rank 1 ", and is CLOSED_CLEANLY if that rank called `close`.
+    Callbacks run on `loop`, perhaps before `join` returns, and never after `close`.
+    `on_frame(rank, frame)` gets a writable buffer to keep; if it raises, that link is lost.
+    `on_lost(rank, reason)` comes once for a link, after its last frame. The reason reads on from
+    "rank 1 ", and is CLOSED_CLEANLY if that rank called `close`.
     """
 
-    def __init__(self, options: LinkOptions, on_frame: OnFrame, on_lost: OnLost) -> None:
-        self._options = options
-        self.links = Links(on_frame, on_lost)
-        self.typed: str | None = None  # the next stage, if the user gave it at the terminal
-        self._joining: concurrent.futures.Future[None] | None = None
-        self._discarding: set[asyncio.Task[None]] = set()
+    def __init__(
+        self,
+        options: LinkOptions,
+        on_frame: OnFrame,
+        on_lost: OnLost,
+        on_link: Callable[[int, str], None] = lambda rank, id_: None,
+        on_fault: Callable[[LinkError], None] | None = None,
+    ) -> None:
+        """With `on_fault`, lost links are opened again, and it hears why if they cannot be."""
+        self._options, self._on_frame, self._on_lost = options, on_frame, on_lost
+        self._on_link, self._on_fault = on_link, on_fault
+        self._links: dict[int, Link] = {}
+        self._is_seeking = False
+        self._rejoining: asyncio.Task[None] | None = None
         self._endpoint: Endpoint | None = None
         self._meeting: Meeting | None = None
         self._held = ExitStack()
         self._closing = threading.Lock()
         self._closed = False
-        self._loop = asyncio.new_event_loop()
+        self.loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._run_loop, name="p2p-link", daemon=True)
         self._thread.start()
         # iroh's thread would abort the process if it called into a Python that is shutting down.
@@ -85,58 +69,59 @@ class Mesh:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    @cached_property
+    def id(self) -> str:
+        return id_of(self._secret) if self._options.world_size > 1 else "alone"
+
+    @cached_property
+    def _secret(self) -> bytes:
+        given = given_peers(self._options)
+        next_id = given[self._options.next_rank].id if given else None
+        return self._held.enter_context(stage_key(self._options, next_id))
+
     def join(self) -> None:
         """Meet the other stages. Returns when this rank's links are up, or raises LinkError."""
         options = self._options
         if options.world_size == 1:
             return
         given = given_peers(options)
-        next_id = given[options.next_rank].id if given else None
-        secret = self._held.enter_context(stage_key(options, next_id))
-        check_own_id(given, id_of(secret), options)
-        sys.setswitchinterval(min(sys.getswitchinterval(), SWITCH_INTERVAL_S))
+        check_own_id(given, self.id, options)
         try:
             if given or options.rendezvous:
-                self._start_joining(self._meet(secret, given)).result()
+                self._submit(self._meet(self._secret, given)).result()
             else:
-                self._join_by_asking(secret)
+                self._join_by_asking(self._secret)
         except concurrent.futures.CancelledError:
             raise LinkError("the links were closed before the stages had met.") from None
 
-    def meet_again(self, links: Links, timeout_s: float) -> concurrent.futures.Future[None]:
-        """Give up every link, and open new ones with whoever then holds each rank.
+    def seek(self, is_on: bool) -> None:
+        """On the loop. While it is on, this stage helps others to meet, even with all its links."""
+        self._is_seeking = is_on
+        if meeting := self._meeting:
+            meeting.is_held = is_on
+            if is_on and not meeting.is_joining:
+                self._rejoining = asyncio.create_task(self._report_fault(meeting.join_again()))
 
-        The endpoint stays, and with it this stage's id and port.
-        """
-        old, self.links = self.links, links
-        old.muted = True
-        if self._joining is not None:
-            self._joining.cancel()
-        return self._start_joining(self._meet_again(old, links, timeout_s))
-
-    def call_off(self, reason: str) -> None:
-        """Tell the stages that wait to meet again that the run is over."""
-        joining = self._joining
-        if joining is not None and not joining.done():
-            with suppress(concurrent.futures.CancelledError):
-                self._submit(self._call_off(reason))
-                concurrent.futures.wait([joining], LINGER_S + 1)
+    def giving_up(self) -> str:
+        """On the loop: what to say if the rejoin timeout ends now."""
+        if self._meeting is None:
+            return "its stages did not start again."
+        return self._meeting.giving_up(self._options.rejoin_timeout_s, "rejoin")
 
     def send(self, rank: int, *parts: bytes | memoryview) -> None:
         """Queue one frame, the parts joined. They must be contiguous, and stay unchanged."""
-        self.links.by_rank[rank].send(parts)
+        self._links[rank].send(parts)
 
     def status(self, rank: int) -> LinkStatus:
-        return self.links.by_rank[rank].status()
+        return self._links[rank].status()
 
     def close(self) -> None:
         """Deliver what is queued, waiting CLOSE_S at most, then hang up."""
         with self._closing:
             first, self._closed = not self._closed, True
-            self.links.muted = True
             if first:
                 atexit.unregister(self.close)
-                asyncio.run_coroutine_threadsafe(self._shut_down(), self._loop)
+                asyncio.run_coroutine_threadsafe(self._shut_down(), self.loop)
         if threading.current_thread() is not self._thread:
             self._thread.join()
 
@@ -151,7 +136,7 @@ class Mesh:
                     f"{id_of(secret)}."
                 )
             meeting, me = self._submit(self._open_for_ticket(secret)).result()
-            joined = self._start_joining(meeting.join(options.join_timeout_s))
+            joined = self._submit(meeting.join(options.join_timeout_s))
             meeting.roster.given = self._ask(terminal, me, joined)
         joined.result()
 
@@ -167,34 +152,30 @@ class Mesh:
                 if typed:
                     given = parse_peers(typed, options)
                     check_own_id(given, me.id, options)
-                    self.typed = typed
                     return given
             except LinkError as error:
                 terminal.say(f"{error}\n")
         return {}
-
-    def _start_joining(self, job: Coroutine[Any, Any, None]) -> concurrent.futures.Future[None]:
-        self._joining = joining = self._submit(job)
-        return joining
 
     def _submit(self, job: Coroutine[Any, Any, T]) -> concurrent.futures.Future[T]:
         with self._closing:
             if self._closed:
                 job.close()
                 raise concurrent.futures.CancelledError
-            return asyncio.run_coroutine_threadsafe(job, self._loop)
+            return asyncio.run_coroutine_threadsafe(job, self.loop)
 
     # The rest runs on the link thread.
 
     def _run_loop(self) -> None:
         wake_promptly()  # iroh's thread starts from this one, and inherits it
         with self._held:
-            self._loop.run_forever()
-            self._loop.close()
+            self.loop.run_forever()
+            self.loop.close()
 
     async def _open(self, secret: bytes) -> tuple[Endpoint, Meeting]:
         self._endpoint = await Endpoint.bind(self._options, secret)
-        self._meeting = Meeting(self._options, self._endpoint, partial(self._add_link, self.links))
+        self._meeting = Meeting(self._options, self._endpoint, self._add_link)
+        self._meeting.is_held = self._is_seeking
         return self._endpoint, self._meeting
 
     async def _open_for_ticket(self, secret: bytes) -> tuple[Meeting, Peer]:
@@ -211,21 +192,12 @@ class Mesh:
         finally:
             announcing.cancel()
 
-    async def _meet_again(self, old: Links, links: Links, timeout_s: float) -> None:
-        assert self._endpoint and self._meeting
-        before = self._meeting.roster
-        self._meeting.close()
-        meeting = Meeting(self._options, self._endpoint, partial(self._add_link, links), before)
-        self._meeting = meeting
-        discarding = asyncio.create_task(old.close(DISCARD_S))
-        self._discarding.add(discarding)
-        discarding.add_done_callback(self._discarding.discard)
-        await asyncio.sleep(SETTLE_S)
-        await meeting.join(timeout_s)
-
-    async def _call_off(self, reason: str) -> None:
-        if self._meeting:
-            self._meeting.fail(reason, final=True)
+    async def _report_fault(self, joining: Coroutine[Any, Any, None]) -> None:
+        assert self._on_fault is not None
+        try:
+            await joining
+        except LinkError as error:
+            self._on_fault(error)
 
     async def _announce(self, endpoint: Endpoint) -> None:
         level = logging.DEBUG if self._options.rendezvous else logging.INFO
@@ -241,22 +213,34 @@ class Mesh:
                 self._options.rank,
             )
 
-    def _add_link(self, links: Links, rank: int, connections: Connections) -> None:
-        lost = partial(self._lost, links)
-        links.by_rank[rank] = Link(self._options, rank, connections, links.frame, lost)
+    def _add_link(self, rank: int, connections: Connections, has_failed_before: bool) -> None:
+        options = self._options
+        if has_failed_before:
+            options = replace(options, healthy_silence_s=None)
+        self._links[rank] = Link(options, rank, connections, self._frame, self._lost)
+        if not self._closed:
+            self._on_link(rank, id_at(connections[0][0]))
 
-    def _lost(self, links: Links, rank: int, reason: str) -> None:
-        if self._meeting and not links.muted:
+    def _frame(self, rank: int, frame: memoryview) -> None:
+        if not self._closed:
+            self._on_frame(rank, frame)
+
+    def _lost(self, rank: int, reason: str) -> None:
+        if self._closed or self._meeting is None:
+            return
+        if self._on_fault is None:
             # Links that are still on their way get a moment, and then joining ends too.
             fault = f"rank {rank} {reason} before all stages had met. Start the stages again."
-            self._loop.call_later(2, self._meeting.fail, fault)
-            links.lost(rank, reason)
+            self.loop.call_later(2, self._meeting.fail, fault)
+        else:
+            self._meeting.lose(rank)
+        self._on_lost(rank, reason)
 
     async def _shut_down(self) -> None:
         try:
             if self._meeting:
                 self._meeting.close()
-            await asyncio.gather(self.links.close(CLOSE_S), *self._discarding)
+            await asyncio.gather(*(link.close(CLOSE_S) for link in self._links.values()))
             others = asyncio.all_tasks() - {asyncio.current_task()}
             for task in others:
                 task.cancel()
@@ -265,5 +249,5 @@ class Mesh:
                 await self._endpoint.close()
         finally:
             # Each of these would keep the UDP port bound.
-            self._endpoint = self._meeting = self._joining = None
-            self._loop.call_soon(self._loop.stop)
+            self._endpoint = self._meeting = self._rejoining = None
+            self.loop.call_soon(self.loop.stop)

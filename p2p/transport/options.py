@@ -49,6 +49,7 @@ class LinkOptions:
     interface: str | None = None  # P2P_INTERFACE
     join_timeout_s: float = 7200
     silence_timeout_s: float = 10
+    healthy_silence_s: float | None = None  # the same, on a link that has never gone quiet
     rejoin_timeout_s: float = 0  # 0 ends the run when a stage is lost
     purpose: str = "link"  # stages with different purposes never connect
 

@@ -11,8 +11,7 @@ from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p_pytorch
 from vllm.v1.worker.gpu.metrics import logits as nan_counting
 
 from p2p.cpu import runner
-from p2p.cpu.patching import originals
-from p2p.cpu.runner.registry import REPLACEMENTS
+from p2p.cpu.runner.registry import REPLACEMENTS, originals
 from tests.cpu.cases import CASES, VOCABULARY, Step
 from tests.support.interpreter import speed_up_interpreter
 
@@ -60,17 +59,12 @@ def tensors_in(value):
 def test_a_replacement_does_what_the_triton_kernel_does(name, seed, monkeypatch):
     assert name in CASES, f"add arguments for {name} to tests/cpu/cases.py"
     before, expected = outcome(REFERENCES.get(name, originals[NAMES[name]]), name, seed)
-    monkeypatch.delitem(originals, NAMES[name])  # so that it cannot pass by falling back
-    _, actual = outcome(REPLACEMENTS[NAMES[name]], name, seed)
+    monkeypatch.setitem(originals, NAMES[name], None)  # so that it cannot pass by falling back
+    _, actual = outcome(pkgutil.resolve_name(NAMES[name]), name, seed)
 
     assert_close(actual, expected, rtol=1e-5, atol=1e-5, equal_nan=True)
     if name != "postprocess_mamba_fused_kernel":  # the one whose claim is that nothing changes
         assert len(expected) > len(before) or not all(map(torch.equal, before, expected))
-
-
-@pytest.mark.parametrize("name", NAMES.values())
-def test_vllm_calls_the_replacement(name):
-    assert pkgutil.resolve_name(name) is REPLACEMENTS[name]
 
 
 def test_options_that_a_replacement_lacks_go_to_the_interpreter():

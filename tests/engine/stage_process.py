@@ -9,6 +9,8 @@ from types import SimpleNamespace
 
 import vllm.compilation.backends
 import vllm.model_executor.models.transformers  # noqa: F401  once, and not in every stage
+from p2p.engine.stage.program import Stage
+from p2p.transport.channel import Received
 from vllm.compilation.caching import aot_compile_hash_factors
 from vllm.compilation.counter import compilation_counter
 
@@ -17,12 +19,10 @@ from p2p.engine import environment
 from p2p.engine.config import build_config, model_wide
 from p2p.engine.leader.executor import RingExecutor
 from p2p.engine.leader.generator import Generator
-from p2p.engine.stage.program import Stage
 from p2p.engine.stage.worker import StageWorker
 from p2p.planning.pacing import Pacer
 from p2p.protocol import messages, options
 from p2p.shards.locate import locate
-from p2p.transport.channel import Received
 
 
 class QueueChannel:

@@ -27,13 +27,12 @@ from vllm.v1.worker.gpu_worker import Worker
 
 import p2p.engine
 from p2p.engine import steps
-from p2p.engine.compat import kv_groups, patches
+from p2p.engine.compat import kv_groups, patches, sampled
+from p2p.engine.compat.sampled import RingPPHandler
 from p2p.engine.leader.executor import RingExecutor
 from p2p.engine.leader.scheduler import RingScheduler
 from p2p.engine.speculation import drafter
-from p2p.engine.stage import sampled
 from p2p.engine.stage.handoff import RingTransport, SharedTransport
-from p2p.engine.stage.sampled import RingPPHandler
 from p2p.engine.stage.worker import StageWorker
 from p2p.planning.pacing import max_depth
 from p2p.protocol import options

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from p2p.engine.stage.kv_room import KVRoom
+from p2p.engine.kv_room import KVRoom
 from p2p.errors import P2PError
 from tests.engine.rings import Ring
 from tests.engine.test_fake_gpu import BYTES_PER_BLOCK_AND_LAYER, EAGER, RIVALS, greedy

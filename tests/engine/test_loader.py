@@ -4,7 +4,7 @@ import torch
 from safetensors.torch import save_file
 from vllm.config import LoadConfig
 
-from p2p.engine.stage import loader
+from p2p.engine import loader
 from p2p.shards.locate import StageWeights
 
 

@@ -6,9 +6,9 @@ import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
+from p2p.engine.compat import sampled
+from p2p.engine.compat.sampled import RingPPHandler
 from p2p.engine.compat.verify import accept
-from p2p.engine.stage import sampled
-from p2p.engine.stage.sampled import RingPPHandler
 from p2p.protocol.messages import Sampled
 
 GPU = torch.device("cuda:0")
@@ -57,7 +57,7 @@ def test_a_stage_learns_the_drafts_to_check_and_later_which_were_accepted():
     }
 
 
-def test_guesses_stand_up_to_the_first_that_differs_and_never_across_requests():
+def test_drafts_stand_up_to_the_first_that_differs_and_never_across_requests():
     inputs = torch.tensor([1, 5, 6, 7, 8, 2, 3, 9, 4, 4])
     picked = torch.tensor([5, 6, 0, 8, 2, 3, 9, 4, 4, 4])
     tokens, counts = accept(picked, inputs, torch.tensor([0, 5, 6, 10], dtype=torch.int32), 4)

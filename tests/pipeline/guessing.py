@@ -1,6 +1,6 @@
 """A rank of a speculating ring, whose draft lengths are set by each job and not by timing.
 
-guessing.py PLAN RESULTS RANK
+drafting.py PLAN RESULTS RANK
 """
 
 import json
@@ -31,7 +31,7 @@ def run(generator, prompts, lengths):
 
     DraftLengths.at = next_length
     generator.ring.sample_tokens = sample_tokens
-    before = (*generator.guesses, generator.ring.preemptions)
+    before = (*generator.draft_tokens, generator.ring.preemptions)
     requests = read_requests(prompts, chat=False)
     answers = {}
     for answer in generator.generate(requests, {"temperature": 0}):
@@ -40,8 +40,8 @@ def run(generator, prompts, lengths):
             {"token_ids": each.token_ids, "text": each.text, "logprobs": each.logprobs}
             for each in sorted(answer.completions, key=lambda each: each.index)
         ]
-    after = (*generator.guesses, generator.ring.preemptions)
-    names = ("guessed", "accepted", "preemptions")
+    after = (*generator.draft_tokens, generator.ring.preemptions)
+    names = ("drafted", "accepted", "preemptions")
     counts = {n: b - a for n, a, b in zip(names, before, after, strict=True)}
     return {"answers": answers, "cached": cached} | counts
 

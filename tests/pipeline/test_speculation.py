@@ -78,7 +78,7 @@ def run_jobs(folder, stages, settings, jobs):
             plan["jobs"][name] = {"prompts": ranks.files(rows, name)[1], "lengths": lengths}
         (folder / "plan.json").write_text(json.dumps(plan, default=str))
         for rank in [
-            ranks.start("plan.json", "results.json", number, script="tests/pipeline/guessing.py")
+            ranks.start("plan.json", "results.json", number, script="tests/pipeline/drafting.py")
             for number in range(stages)
         ]:
             rank.succeeds()
@@ -89,7 +89,7 @@ def run_jobs(folder, stages, settings, jobs):
 def by_lookup(tmp_path_factory, model):
     jobs = {
         "plain": (mixed_rows(), [0]),
-        "guessing": (mixed_rows(), [0, 1, 3, 16, 16]),
+        "drafting": (mixed_rows(), [0, 1, 3, 16, 16]),
         "sampled": (sampled_rows(), [4]),
     }
     settings = {"model": model("llama"), "speculate": "ngram", "layers": [1, 2, 3]}
@@ -103,7 +103,7 @@ def by_model(tmp_path_factory, model):
         "asleep": (greedy_rows(), [0]),
         "woken": (greedy_rows(), [0, 0, 1, 4, 8]),
         "plain": (mixed_rows(), [0]),
-        "guessing": (mixed_rows(), [0, 1, 3, 8, 8]),
+        "drafting": (mixed_rows(), [0, 1, 3, 8, 8]),
     }
     settings = {"model": model("llama"), "draft_model": str(model("llama"))}
     return run_jobs(tmp_path_factory.mktemp("drafted"), 2, settings, jobs)
@@ -125,32 +125,32 @@ def assert_greedy_as_unsplit(job, folder, rows):
 
 
 def test_greedy_answers_are_the_unsplit_models_through_rejections_and_preemption(results, model):
-    job = results["guessing"]
+    job = results["drafting"]
     assert job["preemptions"] > 0
-    assert 50 < job["accepted"] < job["guessed"] - 50
+    assert 50 < job["accepted"] < job["drafted"] - 50
     assert_greedy_as_unsplit(job, model("llama"), greedy_rows())
 
 
-def test_seeds_penalties_stops_and_grammars_give_the_same_tokens_with_guesses_as_without(results):
-    assert results["plain"]["guessed"] == 0
-    assert tokens_of(results["guessing"]) == tokens_of(results["plain"])
-    answers = results["guessing"]["answers"]
+def test_seeds_penalties_stops_and_grammars_give_the_same_tokens_with_drafts_as_without(results):
+    assert results["plain"]["drafted"] == 0
+    assert tokens_of(results["drafting"]) == tokens_of(results["plain"])
+    answers = results["drafting"]["answers"]
     jsonschema.validate(json.loads(answers["schema-0"][0]["text"]), SCHEMA)
     assert re.fullmatch("(ab|abc){12}", answers["pattern-0"][0]["text"])
 
 
 def test_each_accepted_guess_has_its_logprobs(results):
-    plain, guessing = (results[job]["answers"]["scored-0"][0] for job in ("plain", "guessing"))
-    assert [entry["token_id"] for entry in guessing["logprobs"]] == guessing["token_ids"]
+    plain, drafting = (results[job]["answers"]["scored-0"][0] for job in ("plain", "drafting"))
+    assert [entry["token_id"] for entry in drafting["logprobs"]] == drafting["token_ids"]
     expected = [entry["logprob"] for entry in plain["logprobs"]]
-    assert [e["logprob"] for e in guessing["logprobs"]] == pytest.approx(expected, abs=1e-3)
+    assert [e["logprob"] for e in drafting["logprobs"]] == pytest.approx(expected, abs=1e-3)
 
 
 def test_sampled_answers_keep_the_models_distribution(by_lookup, model):
     import torch
 
     job = by_lookup["sampled"]
-    assert 0.1 * SAMPLES < job["accepted"] < job["guessed"] - 0.1 * SAMPLES
+    assert 0.1 * SAMPLES < job["accepted"] < job["drafted"] - 0.1 * SAMPLES
     seen = Counter(tuple(tokens) for [tokens] in tokens_of(job).values())
 
     unsplit, _ = reference.load(model("llama"))
@@ -171,8 +171,8 @@ def test_sampled_answers_keep_the_models_distribution(by_lookup, model):
 
 @pytest.mark.slow
 def test_a_draft_model_that_slept_reads_what_it_missed_even_in_the_prefix_cache(by_model, model):
-    assert by_model["asleep"]["guessed"] == 0
-    assert by_model["woken"]["accepted"] == by_model["woken"]["guessed"] > 100
+    assert by_model["asleep"]["drafted"] == 0
+    assert by_model["woken"]["accepted"] == by_model["woken"]["drafted"] > 100
     assert_greedy_as_unsplit(by_model["woken"], model("llama"), greedy_rows())
 
 
@@ -192,7 +192,7 @@ def test_a_head_drafts_on_the_last_stage(method, target, stages, tmp_path, model
     rows = greedy_rows(8, 20)
     settings = {"model": given, "engine_args": {"speculative_config": config}}
     job = run_jobs(tmp_path, stages, settings, {"heads": (rows, [0, 1, 3, 3])})["heads"]
-    assert job["guessed"] > 50
+    assert job["drafted"] > 50
     assert_greedy_as_unsplit(job, whole, rows)
 
 
@@ -204,7 +204,7 @@ def test_a_head_of_unstated_length_runs_prompts_of_one_token_beside_running_ones
     engine = {"spec_method": "mtp", "speculative_config": no_table}
     settings = {"model": whole, "max_num_seqs": 3, "engine_args": engine}
     job = run_jobs(tmp_path, 2, settings, {"short": (rows, [1])})["short"]
-    assert job["guessed"] > 50
+    assert job["drafted"] > 50
     assert_greedy_as_unsplit(job, whole, rows)
 
 
@@ -260,7 +260,7 @@ def test_a_hybrid_model_gives_the_unsplit_tokens_through_rejections_and_preempti
 ):
     job = recurrent["crowded"]
     assert job["preemptions"] > 0
-    assert 50 < job["accepted"] < job["guessed"] - 50
+    assert 50 < job["accepted"] < job["drafted"] - 50
     assert_greedy_as_unsplit(job, model("hybrid"), greedy_rows(4))
     assert tokens_of(recurrent["plain"]).items() <= tokens_of(job).items()
 

@@ -10,8 +10,8 @@ import time
 
 import psutil
 import pytest
-
 from p2p.engine.stage.worker_processes import WorkerProcesses
+
 from tests.pipeline.test_exact import PROMPTS, ROWS, SMALL_STEPS, TOKENS
 from tests.support import reference
 from tests.support.ranks import EXACT

@@ -1,4 +1,4 @@
-"""What is guessed, and how much of it is sent."""
+"""What is drafted, and how much of it is sent."""
 
 import random
 
@@ -49,14 +49,14 @@ def test_a_lookup_continues_the_latest_of_the_longest_matches(pieces):
     finder, tokens = Lookup(), []
     for piece in pieces:
         tokens += piece
-        assert finder.guess(tokens, 5) == by_hand(tokens, 5)
+        assert finder.draft(tokens, 5) == by_hand(tokens, 5)
 
 
 def test_a_lookup_forgets_what_lies_beyond_its_window(monkeypatch):
     monkeypatch.setattr(lookup, "WINDOW_TOKENS", 10)
     finder = Lookup()
-    assert finder.guess([*range(8), 0], 2) == ([1, 2], 1)
-    assert finder.guess([*range(8), 0, 20, 21, 22, 1], 2) == ([], 0)
+    assert finder.draft([*range(8), 0], 2) == ([1, 2], 1)
+    assert finder.draft([*range(8), 0, 20, 21, 22, 1], 2) == ([], 0)
 
 
 @pytest.mark.parametrize("chance", [0.3, 0.6, 0.9])
@@ -70,7 +70,7 @@ def test_drafts_grow_with_the_acceptance_rate():
     assert lengths == sorted(set(lengths))
 
 
-def test_a_ring_that_is_busy_anyway_guesses_nothing():
+def test_a_ring_that_is_busy_anyway_drafts_nothing():
     assert DraftLengths(trained(0.9), ALLOWED, saturated).at(0) == 0
 
 

@@ -15,6 +15,7 @@ from fastapi import FastAPI
 from fastapi.responses import StreamingResponse
 
 from p2p.errors import P2PError
+from p2p.origins import Origins
 from p2p.protocol.status import RingStatus
 from p2p.serve import proof, refusals
 from p2p.serve.access import allowed_origins
@@ -22,7 +23,6 @@ from p2p.serve.connector import ProvingConnector, Starting, Unproven
 from p2p.serve.gate import Gate
 from p2p.serve.listener import Listener
 from p2p.serve.middleware import Middleware
-from p2p.serve.origins import Origins
 from p2p.transport.bridge import Bridge
 from p2p.transport.route import Route
 from tests.serve.ports import forwarding

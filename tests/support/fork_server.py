@@ -18,7 +18,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 from p2p.engine import environment
-from p2p.node.process import die_with_parent
+from p2p.node.exits import die_with_parent
 
 # None of the links' modules: iroh's threads would not survive a fork.
 PRELOADED = (

@@ -51,7 +51,7 @@ class StandIn:
         self.behaviour = Behaviour(**behaviour)
         self.port = port
         self.seen = []  # the body of each request
-        self.most_open = self._open = 0
+        self.max_open = self._open = 0
         self._tries = Counter()
         self._started = time.monotonic()
 
@@ -110,7 +110,7 @@ class StandIn:
             with open(self.behaviour.log, "a") as log:  # noqa: PTH123
                 log.write(json.dumps(body) + "\n")
         self._open += 1
-        self.most_open = max(self.most_open, self._open)
+        self.max_open = max(self.max_open, self._open)
         try:
             return await self._answer(request, body, len(self.seen))
         finally:

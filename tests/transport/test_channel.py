@@ -5,9 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import pytest
+from p2p.transport.channel import Channel, RingBroken
 
 from p2p.protocol.messages import Abort, Call, Finish, Plan, ProtocolError, Reply, encode
-from p2p.transport.channel import Channel, RingBroken
 from p2p.transport.options import LinkOptions
 
 

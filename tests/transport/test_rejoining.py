@@ -5,10 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import pytest
+from p2p.transport.channel import Channel, RingBroken, StageLost
 
 from p2p.protocol.messages import Call, Finish, Plan, encode
 from p2p.transport import meeting
-from p2p.transport.channel import Channel, RingBroken, StageLost
 from p2p.transport.identity import new_key
 from p2p.transport.options import LinkError, LinkOptions, Listed
 from tests.transport.stages import free_ports, seed_id

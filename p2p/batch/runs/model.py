@@ -5,13 +5,14 @@ from pathlib import Path
 
 from p2p.batch.runs import server_flags
 from p2p.batch.runs.config import Config
-from p2p.cli.doctor.weights import weigh
 from p2p.errors import P2PError
+from p2p.node.weights import weigh
 from p2p.settings import Settings
 from p2p.shards.config import read_config
 from p2p.shards.files import size_text
 from p2p.shards.locate import locate
-from p2p.shards.store import Cache, Store, open_store
+from p2p.shards.naming import open_store
+from p2p.shards.store import Cache, Store
 
 
 @dataclass(frozen=True)

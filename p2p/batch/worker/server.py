@@ -3,7 +3,6 @@
 import os
 import re
 import secrets
-import signal
 import socket
 import subprocess
 import sys
@@ -22,6 +21,7 @@ from p2p.data.escaping import printable
 from p2p.data.results.disk import cannot_write
 from p2p.deploy.cluster import replica
 from p2p.errors import P2PError
+from p2p.node.process import Child, ending
 from p2p.serve.connector import Connector, OwnerConnector, ProvingConnector
 
 _KEY_VARIABLES = ("VLLM_API_KEY", "OPENAI_API_KEY")
@@ -42,7 +42,7 @@ class Server:
         self.is_own = not (self._how.command or self._how.base_url)
         self._command: list[str] | None = None
         self._base_url: str | None = None
-        self._process: subprocess.Popen[bytes] | None = None
+        self._process: Child | None = None
         self._last_line = self._last_error = ""
         self._is_ending = False
         self._env = dict(os.environ)
@@ -134,13 +134,14 @@ class Server:
             self._folder.mkdir(parents=True, exist_ok=True)
             replica.forget_url(self._folder)
         log = _open_log(self._how.log_file)
-        self._process = subprocess.Popen(
+        self._process = Child.run(
+            "the server",
             [sys.executable, "-P", guard.__file__, *self._command],
+            detached=True,  # The guard ends it in good order, however this process dies.
             env={"PYTHONUNBUFFERED": "1"} | self._env,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
-            start_new_session=True,  # Ctrl-C is for the worker, whose open requests get a while.
         )
         self._reader = threading.Thread(
             target=self._copy, args=(self._process.stdout, log), daemon=True
@@ -152,19 +153,16 @@ class Server:
         if self._process and self._process.stdin:
             self._is_ending = True
             self._process.stdin.close()
-            with suppress(subprocess.TimeoutExpired):
-                self._process.wait(guard.GRACE_S + 5)
+            self._process.wait(guard.GRACE_S + 5)
             self._reader.join(1)
 
     def death(self) -> str | None:
         """How it ended, if it was ours to start and has."""
-        if self._process is None or (code := self._process.poll()) is None:
+        if self._process is None or (code := self._process.wait(0)) is None:
             return None
         self._reader.join(1)
-        if code == 128 + signal.SIGKILL:
-            return self.with_last_error("the server was killed, perhaps for lack of memory.")
-        said = self._last_error or self._last_line
-        return f"the server ended with exit code {code}" + (f": {said}" if said else ".")
+        how, said = ending("the server", code), self._last_error or self._last_line
+        return f"{how[:-1]}: {said}" if said and "killed" not in how else self.with_last_error(how)
 
     def with_last_error(self, problem: str) -> str:
         said = self._last_error

@@ -6,6 +6,7 @@ from typing import Literal
 import msgspec
 
 from p2p.cli.bench.runs import Run, Workload
+from p2p.node.process import PYTHON
 from p2p.settings import Settings
 
 Kind = Literal["ring", "stock", "transformers"]
@@ -45,6 +46,7 @@ class System:
     cores: int = 1  # of each stage
     emulation: Emulation | None = None
     cut_of: "System | None" = None  # the ring whose cut it takes
+    driver: tuple[str, ...] = (*PYTHON, "p2p.cli.bench.driver")  # the program on each host
 
 
 @dataclass(frozen=True)

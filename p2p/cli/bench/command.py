@@ -11,19 +11,16 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from benchmarks import targets
-from benchmarks.rows import measure_rows
 from p2p import logs
 from p2p.cli import flags
-from p2p.cli.bench import systems
+from p2p.cli.bench import checkout, systems
 from p2p.cli.bench.cases import Emulation, Link, Measured, System
 from p2p.cli.bench.lab import Lab, interleave
 from p2p.cli.bench.measure import cut_in_use, measure
 from p2p.cli.bench.report import Report
-from p2p.cli.bench.runs import MOST_REQUESTS, Prompts, Workload
+from p2p.cli.bench.runs import MAX_REQUESTS, Prompts, Workload
 from p2p.engine import launch
 from p2p.errors import P2PError
-from p2p.node import rank
 from p2p.settings import Settings, variable
 
 log = logging.getLogger(__name__)
@@ -45,9 +42,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--loss", metavar="PERCENT", type=_each(0, 50), help="of the packets, in each direction")
 
     add = parser.add_argument_group("benchmark").add_argument
-    add("--prompts", choices=MOST_REQUESTS, help="the kind of request (default: short)")
+    add("--prompts", choices=MAX_REQUESTS, help="the kind of request (default: short)")
     requests = "sent at once; may be a list (default: 256 short ones, or 1 of another kind)"
-    add("--requests", metavar="N", type=_each(1, MOST_REQUESTS["short"], int), help=requests)
+    add("--requests", metavar="N", type=_each(1, MAX_REQUESTS["short"], int), help=requests)
     add("--tokens", metavar="N", type=_one(1, 32768, int), help="of each answer (short: 32)")
     baselines = f"none, or some of {','.join(systems.BASELINES)} (default: all that apply)"
     add("--baselines", metavar="NAMES", help=baselines)
@@ -59,7 +56,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--targets",
         metavar="NAME",
         nargs="*",
-        help=f"measure the project's targets, or some of: {' '.join(targets.NAMES)}",
+        help="measure the project's targets, or those named (in a checkout)",
     )
     add("--ring", action="store_true", help="be rank 0 of a real ring, with nothing emulated")
     timeout = "for a system to start, or to finish a run (default: 900)"
@@ -100,6 +97,8 @@ def _emulated(args: argparse.Namespace, settings: Settings, report: Report) -> C
     if settings.layers and len(settings.layers) != stages:
         raise P2PError(f"--layers has {len(settings.layers)} counts, but --stages is {stages}.")
     emulation = args.emulate_gpus and Emulation(args.emulate_gpus / 1e3)
+    if emulation:
+        checkout.need("--emulate-gpus")
     cores, available = args.cores or 1, len(os.sched_getaffinity(0))
     if cores > available:
         raise P2PError(f"--cores is {cores}, but this machine has {available}.")
@@ -139,7 +138,7 @@ def _real_ring(args: argparse.Namespace, settings: Settings, report: Report) -> 
     report.results = list(map(Measured, cases))
 
     def work() -> None:
-        with launch.lead(rank.generator, settings) as generator:
+        with launch.lead(launch.generator, settings) as generator:
             for result in report.results:
                 result.cut = cut_in_use()
             interleave(
@@ -157,13 +156,14 @@ def _targets(args: argparse.Namespace, settings: Settings, report: Report) -> Ca
     for name in ("model", "stages", "speculate", "draft_model", "activations", "steps_in_flight"):
         if getattr(settings, name) != Settings.model_fields[name].default:
             raise P2PError(f"{why}. Leave out --{name.replace('_', '-')} ({variable(name)}).")
+    targets = checkout.load("targets", "--targets")
     names = [name for given in args.targets for name in given.split(",")] or targets.NAMES
     targets.check_names(names)
     groups = targets.Targets(settings, args.rounds, args.timeout).groups(names)
 
     def work() -> None:
         with _lab(args, report) as lab:
-            measure_rows(groups, lab, report)
+            checkout.load("rows", "--targets").measure_rows(groups, lab, report)
 
     return work
 
@@ -175,7 +175,7 @@ def _lab(args: argparse.Namespace, report: Report) -> Lab:
 def _workloads(args: argparse.Namespace) -> list[Workload]:
     kind: Prompts = args.prompts or "short"
     counts = args.requests or [256 if kind == "short" else 1]
-    if max(counts) > (most := MOST_REQUESTS[kind]):
+    if max(counts) > (most := MAX_REQUESTS[kind]):
         raise P2PError(f"--requests can be {most} at most with --prompts {kind}: no two are alike.")
     return [Workload(kind, count, args.tokens or _TOKENS[kind]) for count in counts]
 

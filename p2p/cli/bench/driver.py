@@ -12,13 +12,13 @@ from typing import Any, BinaryIO
 import msgspec
 
 from p2p import logs
+from p2p.cli.bench import checkout
 from p2p.cli.bench.cases import Emulation, Kind
 from p2p.cli.bench.measure import cut_in_use, measure
 from p2p.cli.bench.runs import Run, Workload
-from p2p.engine import environment
+from p2p.engine import environment, launch
 from p2p.errors import P2PError
 from p2p.machine.devices import Share
-from p2p.node import process, rank
 from p2p.settings import Settings
 
 
@@ -59,16 +59,13 @@ def _reply(replies: BinaryIO, reply: Ready | Done | Failed) -> None:
 
 
 def _ring(assignment: Assignment, settings: Settings, replies: BinaryIO) -> None:
-    share = Share(cores=assignment.cores)
     if emulation := assignment.emulation:
         environment.prepare(settings.rank, (), settings.log_level)
-        from benchmarks import emulated
-
-        emulated.install(emulation.step_s, emulation.width)
+        checkout.load("emulated", "--emulate-gpus").install(emulation.step_s, emulation.width)
     if settings.rank > 0:
-        rank.follow(settings, share)
+        launch.follow(settings)
         return
-    with rank.lead(settings, share) as generator:
+    with launch.lead(launch.generator, settings) as generator:
         _serve(replies, lambda order: measure(generator, order.workload, order.depth))
 
 
@@ -84,7 +81,7 @@ def _stock(assignment: Assignment, settings: Settings, replies: BinaryIO) -> Non
     if node > 0:
         stock.follow(config)
         return
-    generator = stock.lead(config)
+    generator = stock.lead(config, settings)
     _serve(replies, lambda order: measure(generator, order.workload))
 
 
@@ -97,7 +94,6 @@ def _transformers(_: Assignment, settings: Settings, replies: BinaryIO) -> None:
 
 def main() -> int:
     assignment = msgspec.json.decode(sys.stdin.buffer.readline(), type=Assignment)
-    process.die_with_parent(assignment.parent)
     Share(cores=assignment.cores).take()
     # Whatever a library prints goes to standard error, and cannot be taken for a reply.
     replies = os.fdopen(os.dup(sys.stdout.fileno()), "wb", buffering=0)

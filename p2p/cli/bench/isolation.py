@@ -1,15 +1,17 @@
 """Cuts this process off from the network, since iroh and vLLM call out by default."""
 
 import ctypes
+import fcntl
 import os
-import shutil
-import subprocess
+import socket
+import struct
 from pathlib import Path
 
 from p2p.errors import P2PError
 
 CLONE_NEWUSER = 0x10000000
 CLONE_NEWNET = 0x40000000
+_SET_INTERFACE_FLAGS, _UP = 0x8914, 1
 
 
 def isolate() -> None:
@@ -24,10 +26,6 @@ def isolate() -> None:
 
 def isolate_thread() -> None:
     """The same for this thread alone, in a process that has already been cut off."""
-    ip = shutil.which("ip", path=f"{os.environ.get('PATH', os.defpath)}:/usr/sbin:/sbin")
-    if ip is None:
-        raise P2PError("the `ip` program is missing. Install iproute2 (apt install iproute2).")
-
     uid, gid = os.getuid(), os.getgid()
     libc = ctypes.CDLL(None, use_errno=True)
     if libc.unshare(CLONE_NEWNET) != 0:
@@ -43,5 +41,6 @@ def isolate_thread() -> None:
                 "namespaces (on Ubuntu: sysctl kernel.apparmor_restrict_unprivileged_userns=0), "
                 "or run as root."
             ) from error
-    subprocess.run([ip, "link", "set", "lo", "up"], check=True)
+    with socket.socket() as any_socket:
+        fcntl.ioctl(any_socket, _SET_INTERFACE_FLAGS, struct.pack("16sH22x", b"lo", _UP))
     os.environ.update(HF_HUB_OFFLINE="1", UV_OFFLINE="1")

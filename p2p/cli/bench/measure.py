@@ -25,7 +25,7 @@ def measure(generator: "Generator", workload: Workload, depth: int | None = None
     sampling = {"temperature": 0, "max_tokens": workload.tokens, "ignore_eos": not workload.is_chat}
     if not generator.engine.reset_prefix_cache():
         raise P2PError("vLLM would not clear its prefix cache, so runs cannot be compared.")
-    if ring := generator.ring:
+    if ring := generator.executor:
         ring.pacer.fixed_depth = depth
         preemptions, before = ring.preemptions, copy.deepcopy(ring.meter)
 

@@ -4,9 +4,7 @@ import os
 import select
 import signal
 import subprocess
-import sys
 import tempfile
-import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
@@ -20,6 +18,7 @@ from p2p.cli.bench.driver import Assignment, Done, Failed, Order, Ready
 from p2p.cli.bench.network import Network
 from p2p.cli.bench.runs import Run, Workload
 from p2p.errors import P2PError
+from p2p.node.process import Child
 
 _REPLIES = msgspec.json.Decoder(Ready | Done | Failed)
 
@@ -42,23 +41,22 @@ class Running:
     ) -> None:
         self.system, self.link, self._log_file = system, link, log_file
         self.cut: tuple[int, ...] = ()
-        self._hosts: list[subprocess.Popen[bytes]] = []
+        self._hosts: list[Child] = []
         self._families: list[list[psutil.Process]] = []
         with ExitStack() as stack:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="p2p-bench-")))
-            stack.callback(self._reap)
             # Leaving the network kills all that runs on it.
             self._network = stack.enter_context(Network(system.stages, **_shape(link)))
-            stack.callback(self._signal, signal.SIGKILL)
             for host, cores in enumerate(cores_of(system, sorted(os.sched_getaffinity(0)))):
                 self._start(host, cores, cut, folder)
+                stack.push(self._hosts[-1])
             self.close = stack.pop_all().close
 
     def _start(
         self, host: int, cores: tuple[int, ...], cut: tuple[int, ...] | None, folder: Path
     ) -> None:
         system, network = self.system, self._network
-        settings = system.settings.model_dump(mode="json")
+        settings = system.settings.model_dump(mode="json", exclude_defaults=True)
         # Variables left from a run between machines must not steer this one.
         settings |= dict.fromkeys(("iroh_peer_id", "iroh_seed", "key_file", "stages"))
         settings |= {"rank": host, "world_size": system.stages, "layers": cut, "iroh_port": 0}
@@ -70,14 +68,14 @@ class Running:
         variables = {"CUDA_VISIBLE_DEVICES": "", "HF_HUB_OFFLINE": "1", "TMPDIR": str(folder)}
         variables["OMP_NUM_THREADS"] = str(system.cores)
         with self._log_file.open("ab") as log:
-            process = subprocess.Popen(
-                [*network.prefix(host), sys.executable, "-P", "-m", "p2p.cli.bench.driver"],
+            process = Child.run(
+                f"its process on host {host}",
+                [*network.prefix(host), *system.driver],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,
                 bufsize=0,
                 env=os.environ | variables,
-                start_new_session=True,
             )
         self._hosts.append(process)
         self._tell(host, assignment)
@@ -105,7 +103,7 @@ class Running:
             assert isinstance(done, Done)
             self._rest()
             sent = [usage.wire_bytes(h.pid) - n for h, n in zip(self._hosts, before, strict=True)]
-            peaks = [sum(usage.peak_bytes(p.pid) for p in family) for family in self._families]
+            peaks = list(map(usage.peak_bytes, self._families))
             held = [sum(usage.kv_and_weight_bytes(p.pid) for p in f) for f in self._families]
         except (OSError, IndexError):
             raise P2PError("one of its processes has ended.") from None
@@ -126,36 +124,20 @@ class Running:
 
     def _signal(self, number: int) -> None:
         for host in self._hosts:
-            if host.returncode is None:
-                with suppress(ProcessLookupError):
-                    os.killpg(host.pid, number)
-
-    def _reap(self) -> None:
-        for host in self._hosts:
-            with host:
-                host.kill()
+            host.signal(number)
 
     def _tell(self, host: int, message: Assignment | Order) -> None:
-        pipe = self._hosts[host].stdin
-        assert pipe is not None
         with suppress(BrokenPipeError):  # `_hear` finds out why
-            pipe.write(msgspec.json.encode(message) + b"\n")
+            self._hosts[host].stdin.write(msgspec.json.encode(message) + b"\n")
 
     def _hear(self, timeout_s: float) -> Ready | Done:
-        pipes = [host.stdout for host in self._hosts if host.stdout]
+        pipes = [host.stdout for host in self._hosts]
         speaking = select.select(pipes, [], [], timeout_s)[0]
         if not speaking:
             raise P2PError(f"it gave no answer in {timeout_s:g} s. Raise --timeout if it is slow.")
         host = pipes.index(speaking[0])
         if not (line := pipes[host].readline()):
-            time.sleep(0.1)  # for its exit code
-            code = self._hosts[host].poll()
-            hint = (
-                "Is the machine out of memory?"
-                if code == -signal.SIGKILL
-                else f"See {self._log_file}."
-            )
-            raise P2PError(f"its process on host {host} ended with exit code {code}. {hint}")
+            raise P2PError(f"{self._hosts[host].stop(1)} See {self._log_file}.")
         reply = _REPLIES.decode(line)
         if isinstance(reply, Failed):
             raise P2PError(reply.reason)

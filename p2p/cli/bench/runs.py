@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from p2p.cli.bench import prompts
 
 Prompts = Literal["short", "chat", "edit", "long"]
-MOST_REQUESTS = {
+MAX_REQUESTS = {
     "short": prompts.MAX_REQUESTS,
     "chat": len(prompts.CHATS),
     "edit": len(prompts.EDITS),

@@ -9,7 +9,7 @@ from p2p.cli.bench.cases import Case, Emulation, Link, System
 from p2p.cli.bench.models import fetch_model
 from p2p.cli.bench.runs import Workload
 from p2p.errors import P2PError
-from p2p.node import rank
+from p2p.node.holding import find_source
 from p2p.settings import Settings
 
 BASELINES = ("alone", "lockstep", "plain", "stock", "transformers")
@@ -43,7 +43,7 @@ def on_this_machine(settings: Settings, requests: int) -> Settings:
 def ring(
     settings: Settings, stages: int = 2, cores: int = 1, emulation: Emulation | None = None
 ) -> System:
-    source = rank.find_source(settings.model_copy(update={"world_size": stages}), 0)
+    source = find_source(settings.model_copy(update={"world_size": stages}), 0)
     if source.kind != "whole":
         raise P2PError(
             f"{settings.model} is in shards. Give the whole model, and --layers to cut it."

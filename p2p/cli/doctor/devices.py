@@ -12,7 +12,6 @@ from pathlib import Path
 import psutil
 import pynvml
 
-from p2p import cpu
 from p2p.cli.doctor.findings import Finding, failed, ok, skipped, warning
 from p2p.machine import devices, nvml, toolchain
 from p2p.settings import Settings
@@ -40,7 +39,7 @@ def check_devices(
     settings: Settings, ranks: list[int], placed: list[Placement]
 ) -> Iterator[Finding]:
     """Fills `placed`, unless the devices' memory cannot be read."""
-    if cpu.is_needed():
+    if devices.runs_on_cpu():
         yield from _check_cpu(ranks, placed)
     elif not (devices.visible_gpus() and nvml.list_gpus()):
         yield skipped("devices", "vLLM is built for a device that NVML does not describe")

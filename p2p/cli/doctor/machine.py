@@ -9,8 +9,8 @@ from p2p.cli.doctor.findings import Finding, from_error, ok, skipped
 from p2p.cli.doctor.memory import check_memory
 from p2p.cli.doctor.token import check_token
 from p2p.cli.doctor.versions import check_versions
-from p2p.cli.doctor.weights import Weights, weigh
 from p2p.errors import P2PError
+from p2p.node.weights import Weights, weigh
 from p2p.settings import Settings
 
 

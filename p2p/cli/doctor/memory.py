@@ -5,7 +5,7 @@ from typing import Any
 
 from p2p.cli.doctor.devices import Device
 from p2p.cli.doctor.findings import Finding, failed, ok, warning
-from p2p.cli.doctor.weights import Weights
+from p2p.node.weights import Weights
 from p2p.shards.files import GIB, size_text
 
 # What is left after activations, graphs and the runtime, by vLLM's own default.

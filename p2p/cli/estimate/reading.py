@@ -13,7 +13,8 @@ from p2p.shards.files import disk_errors, parse_object
 from p2p.shards.headers import Tensor, read_header
 from p2p.shards.layout import Layout, find_layout
 from p2p.shards.manifest import WEIGHT_FILE, find_manifest
-from p2p.shards.store import Cache, Store, open_folder, open_store
+from p2p.shards.naming import open_store
+from p2p.shards.store import Cache, Store, open_folder
 
 # Older versions of ModelOpt state the quantization here, and not in config.json.
 _QUANT_FILE = "hf_quant_config.json"

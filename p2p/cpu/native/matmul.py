@@ -28,7 +28,7 @@ from p2p.cpu.native.threads import on_threads
 from p2p.cpu.native.tiles import TALLEST, WIDTH, add_products, per_word
 
 PANEL = WIDTH
-_MOST_ROWS = 260  # for one pass over the weights
+_MAX_ROWS = 260  # for one pass over the weights
 _LEAD = 2048  # words by which fetching runs ahead of the next slice
 # Words in a slice of a panel. Few rows wait for memory, and thin slices keep it evenly busy.
 # A thick one fits the first-level cache.
@@ -62,11 +62,11 @@ def _multiply_part(
 ) -> None:
     x, weight = pointer(x_at, like), pointer(weight_at, like)
     bias, out = pointer(bias_at, like), pointer(out_at, like)
-    room = allocate(4 * (1 + min(rows, _MOST_ROWS)) * PANEL)
+    room = allocate(4 * (1 + min(rows, _MAX_ROWS)) * PANEL)
     start, sums = pointer(room, _FLOAT), pointer(room + 4 * PANEL, _FLOAT)
     each = per_word(x)
     panels, words, line = -(-outputs // PANEL), inputs // each, LANES * each
-    passes, thickness = -(-rows // _MOST_ROWS), _THIN if rows <= _FEW_ROWS else _THICK
+    passes, thickness = -(-rows // _MAX_ROWS), _THIN if rows <= _FEW_ROWS else _THICK
     for turn in range(passes):
         top, bottom = rows * turn // passes, rows * (turn + 1) // passes
         tiles = -(-(bottom - top) // TALLEST)
@@ -118,8 +118,8 @@ def multiply(
 ) -> None:
     """A `bias_at` of 0 means no bias."""
     if IS_AVX2:
-        passes, padded = -(-rows // _MOST_ROWS), inputs - inputs % LANES + 2 * _THICK
-        copy_at = allocate(4 * min(rows, _MOST_ROWS) * padded)
+        passes, padded = -(-rows // _MAX_ROWS), inputs - inputs % LANES + 2 * _THICK
+        copy_at = allocate(4 * min(rows, _MAX_ROWS) * padded)
         for turn in range(passes):
             top = rows * turn // passes
             count, to = rows * (turn + 1) // passes - top, out_at + top * outputs * like.itemsize

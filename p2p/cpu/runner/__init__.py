@@ -1,6 +1,5 @@
 """Replacements for the model runner's Triton kernels, which a CPU could only interpret."""
 
-from p2p.cpu.patching import swap
 from p2p.cpu.runner import (
     blocks,  # noqa: F401
     drafting,  # noqa: F401
@@ -11,7 +10,7 @@ from p2p.cpu.runner import (
     sampling,  # noqa: F401
     speculation,  # noqa: F401
 )
-from p2p.cpu.runner.registry import REPLACEMENTS
+from p2p.cpu.runner.registry import REPLACEMENTS, swap
 
 
 def install() -> None:

@@ -38,7 +38,7 @@ def start_model(
     target_starts: Array,
     target_lengths: Array,
     rejected: Array,
-    most_requests: int,
+    max_requests: int,
     longest: int,
     **constants: Any,
 ) -> None:

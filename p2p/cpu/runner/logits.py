@@ -137,7 +137,7 @@ def apply_bad_words(
     total_lengths: Array,
     input_ids: Array,
     drafts_before: Array,
-    most_words: int,
+    max_words: int,
 ) -> None:
     for row, slot in _rows_where(num_words, slots):
         output = all_tokens[slot, prompt_lengths[slot] : total_lengths[slot]].tolist()

@@ -26,7 +26,7 @@ def score_matches(
     longest: int,
     fewest: int,
     most: int,
-    most_padded: int,
+    max_padded: int,
     block: int,
     **constants: Any,
 ) -> None:

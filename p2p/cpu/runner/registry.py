@@ -3,18 +3,32 @@
 A replacement returns NotImplemented for arguments that it leaves to the interpreter.
 """
 
+import copy
 import functools
-from collections.abc import Callable
+import pkgutil
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
-from p2p.cpu.patching import originals
+from p2p import patching
 
 Function = Callable[..., Any]
 
 REPLACEMENTS: dict[str, Any] = {}
+originals: dict[str, Any] = {}  # vLLM's own, by "module:name"
+
+
+def swap(replacements: Mapping[str, Any]) -> None:
+    """Replaces each "module:name". Safe to repeat."""
+    for name in replacements.keys() - originals.keys():
+        theirs, ours = pkgutil.resolve_name(name), replacements[name]
+        if isinstance(ours, _Launcher):
+            originals[name], theirs.run = copy.copy(theirs), ours.run
+        else:
+            originals[name] = patching.copy_of(theirs)
+            patching.replace(theirs, ours)
 
 
 def replaces(name: str) -> Callable[[Function], Function]:
@@ -63,12 +77,10 @@ class _Launcher:
     def __init__(self, name: str, function: Function) -> None:
         self._name, self._function = name, function
 
-    def __getitem__(self, grid: Any) -> Function:
-        def launch(*args: Any, **kwargs: Any) -> None:
-            if self._function(grid, *args, **kwargs) is NotImplemented:
-                originals[self._name][grid](*args, **kwargs)
-
-        return launch
+    def run(self, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> None:
+        """What Triton's `kernel[grid](...)` calls."""
+        if self._function(grid, *args, **kwargs) is NotImplemented:
+            originals[self._name][grid](*args, **kwargs)
 
 
 def _as_array(value: Any) -> Any:

@@ -44,7 +44,7 @@ def rejection_sample(
     drafts_before: Tensor,
     temperature: Tensor,
     seed: Tensor,
-    most_drafts: int,
+    max_drafts: int,
     synthetic_conditional_rates: Tensor | None = None,
     **options: Any,
 ) -> Any:
@@ -71,7 +71,7 @@ def rejection_sample(
 
     counts = (ends - starts[:-1] + 1).astype(np.int32)
     requests, offsets = spread(counts)
-    sampled = np.zeros((len(counts), most_drafts + 1), np.int64)
+    sampled = np.zeros((len(counts), max_drafts + 1), np.int64)
     sampled[requests, offsets] = drafts[starts[requests] + offsets]
     return torch.from_numpy(sampled), torch.from_numpy(counts)
 

@@ -21,7 +21,8 @@ from p2p.shards import side_files
 from p2p.shards.checkpoint import read_checkpoint
 from p2p.shards.files import MIB, as_utf8, disk_errors, parse_object, progress
 from p2p.shards.manifest import WEIGHT_FILE, find_manifest
-from p2p.shards.store import Cache, Store, open_folder, open_store
+from p2p.shards.naming import open_store
+from p2p.shards.store import Cache, Store, open_folder
 
 _CONFIGS = ("config.json", "generation_config.json", "tokenizer_config.json")
 _ABOUT_SAVING = ("transformers_version", "_name_or_path", "name_or_path", "_commit_hash")

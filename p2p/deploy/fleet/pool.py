@@ -1,13 +1,12 @@
 """The replicas, and the queue of requests that wait for room on one."""
 
-import asyncio
 import time
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from p2p.deploy.fleet import routing
-from p2p.deploy.fleet.replica import Replica
+from p2p.deploy.fleet.replica import Replica, Ticket
 
 
 class Refused(Exception):
@@ -16,23 +15,6 @@ class Refused(Exception):
     def __init__(self, code: int, message: str) -> None:
         super().__init__(message)
         self.code = code
-
-
-class Ticket:
-    """One try of one request: first a place in the queue, and then on a replica."""
-
-    def __init__(self, marks: routing.Marks, tried: Collection[Replica]) -> None:
-        self.marks, self.tried = marks, tried
-        self.queued_at = time.monotonic()
-        self.granted: asyncio.Future[Replica] = asyncio.get_running_loop().create_future()
-        self.replica: Replica | None = None
-        self.has_begun = False  # the client has some of the answer
-        self.cutoff: asyncio.Timeout | None = None  # around the call to the replica
-
-    def cut(self) -> None:
-        """Ends the call as if the replica had died."""
-        if self.cutoff and not self.cutoff.expired():
-            self.cutoff.reschedule(0)
 
 
 class Pool:

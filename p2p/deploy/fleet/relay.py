@@ -12,8 +12,8 @@ import msgspec
 from aiohttp import web
 
 from p2p.deploy.fleet.overview import Outcome
-from p2p.deploy.fleet.pool import Pool, Refused, Ticket
-from p2p.deploy.fleet.replica import Replica
+from p2p.deploy.fleet.pool import Pool, Refused
+from p2p.deploy.fleet.replica import Replica, Ticket
 from p2p.deploy.fleet.routing import Marks
 from p2p.serve import proof, refusals
 from p2p.serve.connector import Unproven

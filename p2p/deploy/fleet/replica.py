@@ -2,24 +2,22 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import aiohttp
 import msgspec
 
 from p2p.data.escaping import printable
+from p2p.deploy.fleet import routing
 from p2p.deploy.fleet.launchers import Job
 from p2p.deploy.fleet.overview import ReplicaState, ReplicaStatus
 from p2p.deploy.fleet.routing import Prefixes
 from p2p.protocol.status import RingStatus
 from p2p.serve import proof
 from p2p.serve.connector import Starting, Unproven
-
-if TYPE_CHECKING:
-    from p2p.deploy.fleet.pool import Ticket
 
 _PROBE_EVERY_S, _PROBE_GAP_S = 1.0, 0.1
 _SILENT_S = 10
@@ -188,3 +186,20 @@ def _decoded(body: bytes, kind: type, otherwise: Any) -> Any:
         return msgspec.json.decode(body, type=kind)
     except (ValueError, RecursionError):
         return otherwise
+
+
+class Ticket:
+    """One try of one request: first a place in the queue, and then on a replica."""
+
+    def __init__(self, marks: routing.Marks, tried: Collection[Replica]) -> None:
+        self.marks, self.tried = marks, tried
+        self.queued_at = time.monotonic()
+        self.granted: asyncio.Future[Replica] = asyncio.get_running_loop().create_future()
+        self.replica: Replica | None = None
+        self.has_begun = False  # the client has some of the answer
+        self.cutoff: asyncio.Timeout | None = None  # around the call to the replica
+
+    def cut(self) -> None:
+        """Ends the call as if the replica had died."""
+        if self.cutoff and not self.cutoff.expired():
+            self.cutoff.reschedule(0)

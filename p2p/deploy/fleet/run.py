@@ -57,8 +57,8 @@ def run(config: Config, home: Home, listener: Listener, gate: Gate) -> None:
     launcher = (LocalLauncher if config.launcher == "local" else SlurmLauncher)(config, home)
     [key] = gate.keys or [home.derived_key()]
     os.environ[KEY_VARIABLE] = key  # for the replicas to inherit
-    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    max_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max_files, max_files))
 
     async def serve() -> None:
         async with aiohttp.ClientSession(

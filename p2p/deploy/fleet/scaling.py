@@ -34,7 +34,7 @@ class Decision:
     replicas: int
     short_since: float | None = None  # they have been too few since then
     spare_since: float | None = None  # they have been too many since then
-    most_kept: int = 0  # the most that any moment since `spare_since` needed
+    max_kept: int = 0  # the most that any moment since `spare_since` needed
 
 
 def decide(policy: Policy, last: Decision, load: Load, now: float) -> Decision:
@@ -56,10 +56,10 @@ def decide(policy: Policy, last: Decision, load: Load, now: float) -> Decision:
     if keep >= have:
         return Decision(have)
     since = now if last.spare_since is None else last.spare_since
-    most = max(keep, last.most_kept)
+    most = max(keep, last.max_kept)
     if now - since >= policy.scale_down_after_s:
         return Decision(most)
-    return Decision(have, spare_since=since, most_kept=most)
+    return Decision(have, spare_since=since, max_kept=most)
 
 
 def backoff_s(crashes: int) -> float:

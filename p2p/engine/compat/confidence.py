@@ -1,6 +1,6 @@
 """Lets a drafter on a CPU go on while it is sure, and stop where it is not.
 
-A GPU drafts a fixed length in one CUDA graph, and could stop only by waiting for each guess.
+A GPU drafts a fixed length in one CUDA graph, and could stop only by waiting for each draft.
 """
 
 from typing import Any
@@ -16,8 +16,8 @@ class ConfidentDrafts:
 
     def __init__(self, speculator: Any) -> None:
         self._calibration = Calibration()
-        self._by_slot: dict[int, np.ndarray] = {}  # the confidence in each guess that is out
-        self._passes: list[np.ndarray] = []  # the confidence in each request's guess
+        self._by_slot: dict[int, np.ndarray] = {}  # the confidence in each draft that is out
+        self._passes: list[np.ndarray] = []  # the confidence in each request's draft
         self._floor = 0.0
         self._compute_logits, self._decode = speculator.compute_draft_logits, speculator._decode
         speculator.compute_draft_logits, speculator._decode = self._listen, self._decode_if_sure
@@ -31,7 +31,7 @@ class ConfidentDrafts:
         )
 
     def learn(self, batch: Any, num_sampled: torch.Tensor) -> None:
-        """From the guesses that this step checked."""
+        """From the drafts that this step checked."""
         if batch.num_draft_tokens:
             rows = batch.idx_mapping_np, batch.num_draft_tokens_per_req, num_sampled.numpy()
             for slot, checked, sampled in zip(*rows, strict=True):
@@ -39,7 +39,7 @@ class ConfidentDrafts:
                     self._calibration.record(confidences[:checked], sampled - 1)
 
     def begin(self, usual_length: int) -> None:
-        """A guess is worth making if it is as likely to count as the last of a usual draft."""
+        """A draft is worth making if it is as likely to count as the last of a usual draft."""
         self._passes = []
         self._floor = self._calibration.mean ** (usual_length - 0.5)
 
@@ -51,7 +51,7 @@ class ConfidentDrafts:
         return list(1 + is_followed.sum(axis=0))
 
     def _all_right(self) -> np.ndarray:
-        """By pass and request, the chance that every guess so far is right."""
+        """By pass and request, the chance that every draft so far is right."""
         return self._calibration.chances(np.array(self._passes)).cumprod(axis=0)
 
     def _listen(self, *args: Any) -> torch.Tensor:

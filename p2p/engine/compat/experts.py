@@ -5,7 +5,6 @@ layers, and fail if none has any. Only the balancing of experts between devices 
 """
 
 import gc
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -16,6 +15,8 @@ from torch import nn
 from vllm.config import VllmConfig
 from vllm.model_executor.layers import rotary_embedding
 from vllm.model_executor.models.utils import PPMissingLayer, make_layers
+
+from p2p import patching
 
 
 def build_stage(config: VllmConfig, build: Callable[[], nn.Module]) -> nn.Module:
@@ -43,9 +44,10 @@ def build_stage(config: VllmConfig, build: Callable[[], nn.Module]) -> nn.Module
 @contextmanager
 def _borrowing_experts(built: Any) -> Iterator[None]:
     """Meanwhile a stack of layers also has the first one with experts, which takes no memory."""
+    stock = patching.copy_of(make_layers)
 
     def with_experts(count: int, layer_fn: Any, prefix: str) -> tuple[int, int, nn.ModuleList]:
-        start, end, layers = make_layers(count, layer_fn, prefix)
+        start, end, layers = stock(count, layer_fn, prefix)
         for number in (*range(end, count), *range(start)):
             # A layer enters itself in these, and shares its table of rotations with later ones.
             experts: list[str] = []
@@ -63,7 +65,6 @@ def _borrowing_experts(built: Any) -> Iterator[None]:
         return start, end, layers
 
     with ExitStack() as undo:
-        for name, module in list(sys.modules.items()):
-            if name.startswith("vllm.") and vars(module).get("make_layers") is make_layers:
-                undo.enter_context(patch.object(module, "make_layers", with_experts))
+        patching.replace(make_layers, with_experts)
+        undo.callback(patching.replace, make_layers, stock)
         yield

@@ -8,7 +8,7 @@ from vllm.v1.worker import gpu_worker
 from vllm.v1.worker.gpu import model_runner
 
 from p2p.engine.compat.kv_groups import group_layers
-from p2p.engine.stage.sampled import RingPPHandler
+from p2p.engine.compat.sampled import RingPPHandler
 from p2p.planning.pacing import max_depth, max_prompt_tokens_in_flight
 
 

@@ -1,8 +1,8 @@
-"""Checks guesses so that a seed gives the same tokens with them and without.
+"""Checks drafts so that a seed gives the same tokens with them and without.
 
-vLLM accepts a guess by a draw of its own. That keeps the distribution, but the tokens then depend
-on what was guessed, and here that follows the load. Instead, each position is sampled just as it
-would be alone, and a guess stands if it is that sample. It is accepted just as often.
+vLLM accepts a draft by a draw of its own. That keeps the distribution, but the tokens then depend
+on what was drafted, and here that follows the load. Instead, each position is sampled just as it
+would be alone, and a draft stands if it is that sample. It is accepted just as often.
 """
 
 from collections.abc import Callable
@@ -27,7 +27,7 @@ class _Verifier:
 
     def __call__(self, *args: Any, **options: Any) -> Any:
         logits, draft_logits, inputs, starts, positions, _, slots, _, *more = args
-        temperature, seeds, most_drafts, synthetic_rates = more
+        temperature, seeds, max_drafts, synthetic_rates = more
         extras = draft_logits, synthetic_rates, options.get("contexts")
         if any(extra is not None for extra in extras) or any(map(options.get, _OTHER_METHODS)):
             return self._stock(*args, **options)
@@ -37,14 +37,14 @@ class _Verifier:
             is_drafting=False,
             use_fp64=options["use_fp64"],
         )
-        return accept(picked, inputs, starts, most_drafts)
+        return accept(picked, inputs, starts, max_drafts)
 
 
 def accept(
-    picked: torch.Tensor, inputs: torch.Tensor, starts: torch.Tensor, most_drafts: int
+    picked: torch.Tensor, inputs: torch.Tensor, starts: torch.Tensor, max_drafts: int
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Each request's samples, and how many of them count. Row i + 1's input guesses row i's."""
-    rows = starts[:-1, None] + torch.arange(most_drafts + 1, device=starts.device)
+    """Each request's samples, and how many of them count. Row i + 1's input drafts row i's."""
+    rows = starts[:-1, None] + torch.arange(max_drafts + 1, device=starts.device)
     is_own = rows < starts[1:, None]
     rows = rows.clamp(max=len(picked) - 1)
     sampled = picked[rows]

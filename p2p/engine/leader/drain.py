@@ -1,7 +1,6 @@
 """Ctrl-C and SIGTERM at rank 0: running requests may finish first."""
 
 import logging
-import os
 import signal
 import threading
 import time
@@ -13,11 +12,6 @@ log = logging.getLogger(__name__)
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _ECHO_S = 0.5  # a launcher may pass on a signal that its whole group also got
 _LOOK_S = 0.05
-
-
-def is_requeue(number: int | None = None) -> bool:
-    """SLURM ends a job that it will start again by SIGTERM, like any other."""
-    return number == signal.SIGTERM and "SLURM_JOB_ID" in os.environ
 
 
 class Drain:

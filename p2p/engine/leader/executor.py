@@ -1,11 +1,11 @@
-"""The vLLM executor on rank 0, whose workers are the stages of the ring."""
+"""The vLLM executor beside the scheduler, whose workers are the stages of the ring."""
 
+import os
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
-from functools import partial
 from typing import Any, NamedTuple, get_args
 
 from vllm.config import VllmConfig
@@ -14,15 +14,23 @@ from vllm.v1.executor.abstract import Executor
 from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT, ModelRunnerOutput
 
 from p2p.engine import steps
+from p2p.engine.compat import patches
 from p2p.engine.leader.calls import Calls
-from p2p.engine.stage.program import Stage
+from p2p.engine.leader.ring import Ring
 from p2p.errors import P2PError
 from p2p.planning.meter import Meter
 from p2p.planning.pacing import Pacer
-from p2p.protocol.messages import ANSWERED_BY_RANK_0, Method, ProtocolError, Result
-from p2p.protocol.recovery import Progress
+from p2p.protocol import options
+from p2p.protocol.messages import Method, ProtocolError, Result, Scalar
 from p2p.protocol.stamps import Trip, Work
-from p2p.transport.channel import Channel
+from p2p.settings import Settings
+
+# Requests hold no media, so no stage need be asked these.
+_KNOWN_ANSWERS = {
+    "get_supported_tasks": ("generate",),
+    "reset_mm_cache": None,
+    "reset_encoder_cache": None,
+}
 
 
 class _OnTheRing(Future[ModelRunnerOutput]):
@@ -56,30 +64,35 @@ def _done(value: Any) -> Future[Any]:
     return future
 
 
+def model_wide(config: VllmConfig, given: dict[str, Any]) -> dict[str, Scalar]:
+    """The options that the stages adopt, with each default that depends on the device."""
+    return {name: value for name, value in given.items() if name in options.ADOPTED} | {
+        "dtype": str(config.model_config.dtype).removeprefix("torch."),
+        "max_model_len": config.model_config.max_model_len,
+        "max_num_seqs": config.scheduler_config.max_num_seqs,
+        "max_num_batched_tokens": config.scheduler_config.max_num_batched_tokens,
+        "enable_chunked_prefill": config.scheduler_config.enable_chunked_prefill,
+        "enable_prefix_caching": config.cache_config.enable_prefix_caching,
+        # None lets a stage that cannot have it say so, which then turns it off for all.
+        "enable_extensible_kv_cache": config.cache_config.enable_extensible_kv_cache and None,
+    }
+
+
 class RingExecutor(Executor):
     supports_pp = True
 
-    def __init__(
-        self,
-        config: VllmConfig,
-        channel: Channel,
-        pacer: Pacer,
-        shared_devices: Sequence[bool],
-        convene: Callable[[], None] = lambda: None,
-        progress: Progress | None = None,
-    ) -> None:
-        self.pacer = pacer
-        self._channel = channel
-        self.stage = Stage(config, channel, shared_devices[0], progress)
-        self.calls = Calls(channel, any(shared_devices), convene)
-        pacer.host_overlaps = self.stage.worker.asynchronous
-        pacer.token_budget = config.scheduler_config.max_num_batched_tokens
-        self.meter = Meter(channel.stages)
+    def __init__(self, config: VllmConfig, ring: Ring, settings: Settings) -> None:
+        patches.allow_stages_of_different_sizes()
+        self.ring, self.calls = ring, Calls(ring, config.model_config)
+        self.pacer, self.meter = Pacer(ring.stages, settings.steps_in_flight), Meter(ring.stages)
+        self.pacer.token_budget = config.scheduler_config.max_num_batched_tokens
+        limits = {name: int(os.environ[name]) for name in options.LIMITS if name in os.environ}
+        shared = model_wide(config, settings.engine_options)
+        self.calls.ask("configure", (shared, config.num_speculative_tokens, limits))
         self._scheduled: SchedulerOutput | None = None
-        self.most_in_flight = self.preemptions = self._steps_sent = 0
+        self.max_in_flight = self.preemptions = self._steps_sent = 0
         self._in_flight: deque[_Sent] = deque()
         self.prompt_tokens_in_flight = 0
-        self.steps_under_way = 0  # those in flight, and the one that stage 0 is running
         self._lap_started = time.perf_counter()
         self._answered: tuple[Trip, float] | None = None  # whose outputs the engine is reading
         self._unseen: list[tuple[Trip, float]] = []  # by the pacer
@@ -110,11 +123,10 @@ class RingExecutor(Executor):
         kwargs: dict[str, Any] | None = None,
         non_block: bool = False,
     ) -> Any:
-        own = partial(self.stage.call, method, args)
-        if method in ANSWERED_BY_RANK_0:
-            answers = [own()]
-        elif method in get_args(Method) and not kwargs and not self._channel.has_run:
-            answers = self.calls.ask(method, args, own)
+        if method in _KNOWN_ANSWERS:
+            answers = [_KNOWN_ANSWERS[method]]
+        elif method in get_args(Method) and not kwargs and not self.ring.has_run:
+            answers = self.calls.ask(method, args)
         else:
             raise P2PError(f"a ring of stages cannot run vLLM's call {method!r} now.")
         return _done(answers) if non_block else answers
@@ -161,33 +173,26 @@ class RingExecutor(Executor):
 
     def sample_tokens(self, grammar: GrammarOutput | None, non_block: bool = False) -> Future[Any]:
         scheduled, self._scheduled = self._scheduled, None
-        self.steps_under_way += 1
         sent = self._launch(scheduled, grammar)
         self._in_flight.append(sent)
         self.prompt_tokens_in_flight += sent.work.tokens - sent.work.sampled
-        self.most_in_flight = max(self.most_in_flight, len(self._in_flight))
+        self.max_in_flight = max(self.max_in_flight, len(self._in_flight))
         return _OnTheRing(self._collect)
 
     def _launch(self, scheduled: SchedulerOutput, grammar: GrammarOutput | None) -> _Sent:
-        self._channel.check()
+        self.ring.check()
         self._steps_sent += 1
         self.preemptions += len(scheduled.preempted_req_ids or ())
-        step = steps.to_step(self._steps_sent, scheduled, grammar)
-        host_s = self._lap()
-        self.meter.host_s += host_s
-        self.stage.run(step, scheduled, self._lap_started)
-        self._lap()
+        self.ring.send(0, steps.to_step(self._steps_sent, scheduled, grammar))
+        self.meter.host_s += (host_s := self._lap())
         return _Sent(self._steps_sent, _work(scheduled), host_s, scheduled.num_scheduled_tokens)
 
     def _collect(self) -> ModelRunnerOutput:
         with self.waiting():
-            received = self._channel.receive(Result)
+            received = self.ring.receive(Result)
         result, sent = received.message, self._in_flight.popleft()
-        self.steps_under_way -= 1
-        if result.number != sent.number or len(result.times) != self._channel.stages:
-            raise ProtocolError(
-                f"rank {received.sender} did not answer step {sent.number} in turn."
-            )
+        if result.number != sent.number or len(result.times) != self.ring.stages:
+            raise ProtocolError(f"rank {received.stage} did not answer step {sent.number} in turn.")
         self.prompt_tokens_in_flight -= sent.work.tokens - sent.work.sampled
         trip = Trip(sent.work, result.times, received.at, received.size, result.draft_s)
         self.meter.add(trip)
@@ -196,7 +201,7 @@ class RingExecutor(Executor):
 
     @contextmanager
     def waiting(self) -> Iterator[None]:
-        """For a result. The time does not count as rank 0's work."""
+        """For a result. The time does not count as the scheduler's work."""
         self.begin_turn()
         # The next step has left by now, so no request waits while the pacer thinks.
         for unseen in self._unseen:
@@ -209,21 +214,16 @@ class RingExecutor(Executor):
     def restore(self) -> set[int]:
         """After StageLost: return when the ring is whole again, and no stage holds a request.
 
-        Returns the ranks whose processes died, which a lost link or a stop on purpose is not.
+        Returns the stages whose workers crashed, which a lost link or a stop on purpose is not.
         """
-        loss, before = self._channel.loss, dict(self.calls.processes)
         self._in_flight.clear()
         self._unseen.clear()
         self._scheduled = self._answered = None
-        self.prompt_tokens_in_flight = self.steps_under_way = 0
-        self.stage.drop_requests()
-        self.calls.repeat()
-        self._channel.announce_ready()
+        self.prompt_tokens_in_flight = 0
+        self.calls.join()
         self.pacer.forget_links(self._latency_s())
         self._lap()
-        if loss is not None and loss.kind == "stopped":
-            return set()
-        return {rank for rank, process in self.calls.processes.items() if process != before[rank]}
+        return self.ring.announce_ready()
 
     def begin_turn(self) -> None:
         """The engine is done with the last result, and asks what to do next."""
@@ -245,9 +245,8 @@ class RingExecutor(Executor):
         return self._lap_started - started
 
     def _latency_s(self) -> float:
-        """Once round the ring, if the links that rank 0 is not on are like the two that it is."""
-        stages = self._channel.stages
-        return stages * sum(self._channel.link_status(r).rtt_s for r in (1, stages - 1)) / 4
+        """Once round the ring, as its links report it."""
+        return sum(report.rtt_s for report in self.ring.reports) / 2
 
     def take_draft_token_ids(self) -> None:
         """Drafts come back with each result, and the scheduler takes them from there."""
@@ -262,18 +261,14 @@ class RingExecutor(Executor):
         return [id_ for sent in self._in_flight for id_ in sent.request_ids]
 
     @property
-    def is_whole(self) -> bool:
-        return self._channel.loss is None
-
-    @property
     def result_is_back(self) -> bool:
-        return self._channel.has_message()
+        return self.ring.has_message()
 
     def probe_forward(self) -> None:
-        self._channel.check()
+        self.ring.check()
 
     def check_health(self) -> None:
-        self._channel.check()
+        self.ring.check()
 
     def shutdown(self) -> None:
-        """The engine calls this after a failure too, when the device may never answer."""
+        """The node ends the workers."""

@@ -11,6 +11,7 @@ import socket
 import sys
 import threading
 import time
+from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -41,12 +42,11 @@ class _Server:
         return msgspec.structs.replace(self._status, state="broken", reason=reason)
 
     async def run(self) -> None:
-        from vllm.entrypoints.launchers import app
         from vllm.entrypoints.launchers.api_server import entry
         from vllm.usage.usage_lib import UsageContext
         from vllm.v1.engine.async_llm import AsyncLLM
 
-        from p2p.engine.compat import open_ended
+        from p2p.engine.compat import front, open_ended
         from p2p.engine.leader import limits
 
         limits.enforce()
@@ -72,15 +72,14 @@ class _Server:
         args.served_model_name = args.served_model_name or [config.model_config.served_model_name]
         if args.fingerprint_mode == "full" and self._connect.fingerprint:
             args.fingerprint_mode, args.fingerprint_value = "custom", self._connect.fingerprint
-        self._add_middleware = app.init_entrypoints_middleware
-        app.init_entrypoints_middleware = self._extend
+        front.wrap_middleware(self._extend)
         listening = socket.socket(fileno=self._start.socket_fd)
         args.host, args.port = listening.getsockname()[:2]
         announcing = asyncio.create_task(self._announce())
         await (await entry.build_and_serve(self._engine, args.host, listening, args))
         announcing.cancel()
 
-    def _extend(self, args: argparse.Namespace, app: Any, tasks: Any) -> None:
+    def _extend(self, args: argparse.Namespace, app: Any, add_vllms: Callable[[], None]) -> None:
         from vllm.v1.metrics.prometheus import get_prometheus_registry
 
         from p2p.serve import metrics, middleware, page
@@ -88,11 +87,11 @@ class _Server:
         self._app = app
         app.include_router(page.router(self.latest))
         get_prometheus_registry().register(metrics.RingCollector(self.latest))
-        room = self._config.scheduler_config.max_num_seqs, self._connect.most_queued
+        room = self._config.scheduler_config.max_num_seqs, self._connect.max_queued
         gate, keep_alive_s = self._start.gate, args.sse_keep_alive_interval
         app.add_middleware(middleware.Middleware, gate, self.latest, *room, keep_alive_s)
         args.allowed_origins, args.sse_keep_alive_interval = list(gate.origins.allowed), 0
-        self._add_middleware(args, app, tasks)
+        add_vllms()
         app.add_middleware(middleware.OwnOrigins, gate.origins)
 
     async def _announce(self) -> None:
@@ -126,9 +125,7 @@ class _Server:
 
 def main(pipe: Connection) -> int:
     start: Start = pipe.recv()
-    process.die_with_parent(start.parent)
-    for number in _SIGNALS:
-        signal.signal(number, signal.SIG_IGN)
+    process.ignore_stop_signals()
     os.environ.pop("VLLM_API_KEY", None)  # the gate checks it
     os.environ["VLLM_ENGINE_READY_TIMEOUT_S"] = str(2**31 // 1000)  # the engine has its own limits
     environment.prepare(0, (), start.log_level)
@@ -141,8 +138,8 @@ def main(pipe: Connection) -> int:
             args, options = server_flags.parse(start.flags, start.log_level is not None)
             pipe.send(options)
             if start.socket_fd is not None:
-                most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-                resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+                max_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+                resource.setrlimit(resource.RLIMIT_NOFILE, (max_files, max_files))
                 uvloop.run(_Server(pipe, start, args).run())
     except P2PError as error:
         pipe.send(error)

@@ -1,11 +1,10 @@
-"""Rank 0's vLLM engine: requests in, completions out."""
+"""The scheduler's vLLM engine: requests in, completions out."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import jinja2
-from vllm.config import VllmConfig
 from vllm.exceptions import ChatTemplateResolutionError, VLLMClientError
 from vllm.renderers.params import ChatParams
 from vllm.sampling_params import (
@@ -21,8 +20,7 @@ from p2p.data.prompts import Request
 from p2p.data.results.writer import Completion
 from p2p.engine import failures
 from p2p.engine.leader import core
-from p2p.engine.leader.executor import RingExecutor
-from p2p.protocol.recovery import Progress
+from p2p.engine.leader.context import Leader
 
 # Between two steps, so that the ring starts on the first prompts while the rest are tokenized.
 _ADMITTED_AT_ONCE = 64
@@ -41,30 +39,25 @@ class Answer:
 
 
 class Generator:
-    def __init__(
-        self, config: VllmConfig, ring: RingExecutor | None = None, progress: Progress | None = None
-    ) -> None:
-        with core.executor_class(config, ring) as executor:
-            engine = LLMEngine(config, executor, log_stats=False)
-        core.attach(engine.engine_core.engine_core, ring, progress or Progress())
-        self.engine = engine
-        self.ring = ring
+    def __init__(self, leader: Leader) -> None:
+        with core.executor_class(leader) as executor:
+            engine = LLMEngine(leader.config, executor, log_stats=False)
+        self.leader, self.engine = leader, engine
+        self.executor = core.attach(engine.engine_core.engine_core, leader)
         self._model_defaults = engine.model_config.get_diff_sampling_param()
         end_ids = engine.model_config.try_get_generation_config().get("eos_token_id")
         self._end_ids = [end_ids] if isinstance(end_ids, int) else end_ids or []
 
     @property
-    def guesses(self) -> tuple[int, int]:
+    def draft_tokens(self) -> tuple[int, int]:
         """How many drafted tokens a ring has checked, and how many of them were right."""
         scheduler = self.engine.engine_core.engine_core.scheduler
-        return getattr(scheduler, "guessed", 0), getattr(scheduler, "accepted", 0)
+        return getattr(scheduler, "drafted", 0), getattr(scheduler, "accepted", 0)
 
     def close(self) -> None:
         """After a good run. After a failure the device may never answer, so do not wait for it."""
-        if self.ring is None:
+        if self.executor is None:
             self.engine.engine_core.shutdown()
-        else:
-            self.ring.stage.close()
 
     def generate(
         self,
@@ -80,7 +73,7 @@ class Generator:
         engine = self.engine
         # Enough to refill the running batch at once, without tokenizing a whole file up front.
         window = 2 * engine.vllm_config.scheduler_config.max_num_seqs
-        burst = window if self.ring is None else _ADMITTED_AT_ONCE
+        burst = window if self.executor is None else _ADMITTED_AT_ONCE
         waiting, has_more = enumerate(requests), True
         with failures.explained(0, "generating"):
             while has_more or engine.has_unfinished_requests():

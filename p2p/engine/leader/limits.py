@@ -6,7 +6,6 @@ that does not fit.
 
 import functools
 from collections.abc import Iterator
-from typing import Any
 
 import msgspec
 import numpy as np
@@ -14,10 +13,10 @@ from vllm.config import VllmConfig
 from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import SamplingParams
 from vllm.v1.engine import EngineCoreRequest
-from vllm.v1.engine.input_processor import InputProcessor
 from vllm.v1.worker.gpu.sample import logit_bias
 
 from p2p.engine import steps
+from p2p.engine.compat.front import check_requests_with
 
 _INT32, _INT64 = np.iinfo(np.int32), np.iinfo(np.int64)
 # In float32, logits that are scaled or moved by this much and divided by a temperature stay finite.
@@ -27,14 +26,7 @@ _MIN_FACTOR, _MAX_FACTOR = 1e-30, 1e30
 @functools.cache
 def enforce() -> None:
     """Check each request of this process's engines. A server must be built after this."""
-    process_inputs = InputProcessor.process_inputs
-
-    def process_and_check(processor: InputProcessor, *args: Any, **kwargs: Any) -> Any:
-        request = process_inputs(processor, *args, **kwargs)
-        check(request, processor.vllm_config)
-        return request
-
-    InputProcessor.process_inputs = process_and_check
+    check_requests_with(check)
 
 
 def check(request: EngineCoreRequest, config: VllmConfig) -> None:

@@ -1,65 +1,62 @@
 """Reads a running engine's state, from another thread than the engine's."""
 
 import itertools
+import socket
 import time
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from p2p.engine import usage
+from p2p.engine.kv_room import kv_bytes
+from p2p.engine.leader.context import Leader
 from p2p.engine.leader.executor import RingExecutor
-from p2p.engine.stage import usage
-from p2p.engine.stage.kv_room import kv_bytes
-from p2p.protocol.messages import Report
+from p2p.protocol.messages import MAX_NAME_CHARS, Report
 from p2p.protocol.status import HopStatus, RingStatus, StageStatus, State
-
-if TYPE_CHECKING:
-    from p2p.node.rank import Leader
-
-_UNHEARD = Report("", "", 0, 0, 0)
 
 
 class Observer:
-    def __init__(self, leader: "Leader", core: Any, ring: RingExecutor | None) -> None:
-        self._channel, self._progress = leader.channel, leader.watchdog.progress
-        self._core, self._ring = core, ring
+    def __init__(self, leader: Leader, core: Any) -> None:
+        self._ring, self._progress, self._core = leader.ring, leader.progress, core
+        self._executor: RingExecutor | None = core.ring
         self._model = leader.config.model_config.served_model_name
         self._edges = [0, *itertools.accumulate(leader.split)]
         kv = core.scheduler.kv_cache_config
-        if ring is None:
+        if self._executor is None:
             self._block_bytes = [kv_bytes(kv) // kv.num_blocks]
-            device = usage.device_name(leader.config)
-            leader.watchdog.describe = lambda: Report(
-                "", device, len(core.scheduler.running), *usage.peak_memory()
-            )
+            self._machine = socket.gethostname()[:MAX_NAME_CHARS], usage.device_name(leader.config)
         else:
-            self._block_bytes = ring.calls.kv_block_bytes
+            self._block_bytes = self._executor.calls.kv_block_bytes
 
     def now(self, is_draining: bool) -> RingStatus:
-        channel, core, ring = self._channel, self._core, self._ring
-        loss, is_linked = channel.loss, channel.is_linked
+        ring, core, executor = self._ring, self._core, self._executor
+        loss, is_linked = (ring.loss, ring.plan is not None) if ring else (None, True)
         state: State = "draining" if is_draining else "ready"
         if loss is not None:
             state = "rejoining" if is_linked else "broken"
         lost = loss.culprit if loss is not None and not is_linked else None
         running, waiting = core.scheduler.get_request_counts()
-        ranks = range(channel.stages)
+        ranks = range(len(self._block_bytes))
         return RingStatus(
             model=self._model,
             at_s=time.monotonic(),
             state=state,
             reason="" if loss is None else loss.reason,
             stages=[self._stage(rank, rank != lost) for rank in ranks],
-            hops=[self._hop(ring, rank, lost) for rank in ranks] if ring else [],
-            steps=ring.meter.steps if ring else self._progress.ended,
-            steps_in_flight=ring.steps_under_way if ring else min(running, 1),
+            hops=[self._hop(executor, rank, lost) for rank in ranks] if executor else [],
+            steps=executor.meter.steps if executor else self._progress.ended,
+            steps_in_flight=executor.steps_in_flight if executor else min(running, 1),
             generated_tokens=core.generated_tokens,
             request_trips=core.request_trips,
             running=running,
             waiting=waiting,
-            recoveries=channel.recoveries,
+            recoveries=ring.recoveries if ring else 0,
         )
 
     def _stage(self, rank: int, reachable: bool) -> StageStatus:
-        report = self._channel.reports.get(rank, _UNHEARD)
-        scheduler = self._core.scheduler
+        scheduler, executor = self._core.scheduler, self._executor
+        if executor is None:
+            report = Report(*self._machine, len(scheduler.running), *usage.peak_memory())
+        else:
+            report = executor.ring.reports[rank]
         size = self._block_bytes[rank] * scheduler.kv_cache_manager.block_pool.num_gpu_blocks
         return StageStatus(
             rank=rank,
@@ -68,7 +65,7 @@ class Observer:
             host=report.host,
             device=report.device,
             reachable=reachable,
-            busy_s=self._ring.meter.busy_s[rank] if self._ring else self._progress.busy_s,
+            busy_s=executor.meter.busy_s[rank] if executor else self._progress.busy_s,
             requests=report.requests,
             kv_used_bytes=round(scheduler.get_kv_cache_usage() * size),
             kv_bytes=size,
@@ -76,14 +73,14 @@ class Observer:
             peak_device_bytes=report.peak_device_bytes,
         )
 
-    def _hop(self, ring: RingExecutor, source: int, lost: int | None) -> HopStatus:
-        report = self._channel.reports.get(source, _UNHEARD)
-        target = (source + 1) % self._channel.stages
+    def _hop(self, executor: RingExecutor, source: int, lost: int | None) -> HopStatus:
+        report = executor.ring.reports[source]
+        target = (source + 1) % executor.ring.stages
         return HopStatus(
             source,
             target,
             "down" if lost in (source, target) else "direct" if report.direct else "relayed",
             report.rtt_s,
-            ring.meter.sent_bytes[source],
+            executor.meter.sent_bytes[source],
             report.bytes_per_s or None,
         )

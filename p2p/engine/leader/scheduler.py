@@ -6,18 +6,16 @@ round, that would cost more than the scheduling does.
 
 from collections.abc import Iterable
 from itertools import islice
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from vllm.v1.core.sched.output import SchedulerOutput
-from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.request import Request, RequestStatus
 
+from p2p.engine.compat.scheduler import SchedulerBase
+from p2p.engine.leader.executor import RingExecutor
 from p2p.planning.cost import Load
 from p2p.planning.pacing import max_prompt_tokens_in_flight
 from p2p.protocol.messages import Sampled
-
-if TYPE_CHECKING:
-    from p2p.engine.leader.executor import RingExecutor
 
 # vLLM passes over a request whose `next_decode_eligible_step` is ahead. A decoding request has this
 # there until its turn comes.
@@ -28,36 +26,38 @@ _LOOKAHEAD = 2
 _SPARE_BLOCKS_A_TOKEN = 2
 
 
-class RingScheduler(Scheduler):
+class RingScheduler(SchedulerBase):
     """Left alone, vLLM puts every ready request into one step, and the stages take turns."""
 
-    ring: "RingExecutor"
+    executor: RingExecutor
     max_num_scheduled_tokens: int
     running: list[Request]
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._token_budget = self.max_num_scheduled_tokens
-        self._most_prompt_tokens = max_prompt_tokens_in_flight(self._token_budget)
+        self._max_prompt_tokens = max_prompt_tokens_in_flight(self._token_budget)
         self._tokens_each = 1.0
         self._begun: dict[str, Request] = {}  # part of whose prompt has left
         self._ready: dict[str, Request] = {}  # whose last token is back, the longest wait first
         self._sampled: dict[str, Sampled] = {}  # which the earlier stages have yet to learn
 
     def should_schedule(self) -> bool:
-        ring = self.ring
-        ring.begin_turn()
+        executor = self.executor
+        executor.begin_turn()
         if not super().should_schedule():
             return False
-        if not ring.steps_in_flight:
+        if not executor.steps_in_flight:
             return True
         load = self._load()
-        pace = ring.pacer.plan(load)
+        pace = executor.pacer.plan(load)
         has_prompts = load.unsent > 0 and self._chunk(pace.chunk) > 0
-        return pace.sends(ring.steps_in_flight, len(self._ready), has_prompts, ring.result_is_back)
+        return pace.sends(
+            executor.steps_in_flight, len(self._ready), has_prompts, executor.result_is_back
+        )
 
     def schedule(self, throttle_prefills: bool = False) -> SchedulerOutput:
-        pace = self.ring.pacer.plan(self._load())
+        pace = self.executor.pacer.plan(self._load())
         chosen = list(islice(self._ready.values(), pace.takes(len(self._ready))))
         decodes = len(chosen)
         for request in chosen:
@@ -129,13 +129,13 @@ class RingScheduler(Scheduler):
             if tokens and request is not None and not request.num_stale_output_tokens:
                 self._sampled[id_] = Sampled(tokens[:], len(drafts.get(id_, ())) + 1 - len(tokens))
 
-    def forget_preemptions(self) -> None:
+    def start_requests_again(self) -> None:
+        """Forget the steps in flight and all cached KV. Requests keep the tokens that they have."""
+        self.forget_steps_in_flight()
+        self.reset_prefix_cache(reset_running_requests=True)
+        # Every stage drops all its requests anyway, and these are not for lack of KV cache.
         self._forget(self.reset_preempted_req_ids)
         self.reset_preempted_req_ids.clear()
-
-    def _has_decode_awaiting_cadence(self) -> bool:
-        """An empty step is not worth repeating for a parked request: only a result frees one."""
-        return False
 
     def _forget(self, ids: Iterable[str]) -> None:
         for id_ in ids:
@@ -146,7 +146,7 @@ class RingScheduler(Scheduler):
         """The prompt tokens that the next step may hold."""
         # A hybrid model's prompts can be cut only between blocks.
         chunk: int = min(max(wanted, self.block_size), self._token_budget)
-        fits = self.ring.prompt_tokens_in_flight + chunk <= self._most_prompt_tokens
+        fits = self.executor.prompt_tokens_in_flight + chunk <= self._max_prompt_tokens
         return chunk if fits else 0
 
     def _load(self) -> Load:
@@ -154,7 +154,7 @@ class RingScheduler(Scheduler):
         self._forget([*self.finished_req_ids, *self.reset_preempted_req_ids])
         begun = self._begun.values()
         unsent = sum(r.num_tokens - r.num_computed_tokens for r in begun) + self._admissible()
-        sent = max(self.ring.prompt_tokens_in_flight, sum(r.num_computed_tokens for r in begun))
+        sent = max(self.executor.prompt_tokens_in_flight, sum(r.num_computed_tokens for r in begun))
         decoding = len(self.running) - len(begun)
         return Load(decoding, round(self._tokens_each, 1), unsent, sent if unsent else 0)
 
@@ -167,5 +167,5 @@ class RingScheduler(Scheduler):
         room: int = self._unused_blocks * self.block_size
         if sizes[0] > room:
             return 0
-        most = max(sizes[0], _LOOKAHEAD * self._most_prompt_tokens)
+        most = max(sizes[0], _LOOKAHEAD * self._max_prompt_tokens)
         return int(min(sum(sizes) * count // len(sizes), room, most))

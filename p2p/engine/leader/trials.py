@@ -2,7 +2,6 @@
 
 import logging
 import re
-import time
 from collections.abc import Iterable, Set
 from typing import Any
 
@@ -63,8 +62,8 @@ class Trials:
         scheduler = self._scheduler
         if scheduler.running and scheduler.running[0] is not suspect:
             # The one just cleared waits again, so that the next has all of the KV cache.
-            scheduler._preempt_request(scheduler.running.pop(), time.monotonic())
-            scheduler.ring.preemptions -= 1  # which counts those for lack of room
+            scheduler.preempt(scheduler.running.pop())
+            scheduler.executor.preemptions -= 1  # which counts those for lack of room
         others, scheduler.waiting = scheduler.waiting, create_request_queue(scheduler.policy)
         if not scheduler.running:
             others.remove_request(suspect)

@@ -1,4 +1,4 @@
-"""The last stage's side of speculation: runs vLLM's speculator when rank 0 asks for guesses."""
+"""The last stage's side of speculation: runs vLLM's speculator when rank 0 asks for drafts."""
 
 import time
 from collections.abc import Callable
@@ -19,9 +19,9 @@ _NUM_REJECTED = 6  # its place among the arguments of `propose`, after the batch
 class Drafter:
     """Takes the place of the speculator's `propose`, once vLLM has warmed it up.
 
-    Left alone, a speculator runs in every step, even to guess nothing, so that its KV cache has no
+    Left alone, a speculator runs in every step, even to draft nothing, so that its KV cache has no
     holes. A head must, as it reads that step's hidden states. A separate model needs only the
-    tokens, so here it sleeps while guesses do not pay, and reads what it missed when it wakes.
+    tokens, so here it sleeps while drafts do not pay, and reads what it missed when it wakes.
     """
 
     def __init__(self, runner: Any, asynchronous: bool) -> None:
@@ -42,7 +42,7 @@ class Drafter:
         self._new = [(request.id, request.num_computed_tokens) for request in step.new]
 
     def take(self) -> Callable[[Result], None] | None:
-        """After a step's launch: what waits for its guesses, and adds them to its result."""
+        """After a step's launch: what waits for its drafts, and adds them to its result."""
         finish, self._finish = self._finish, None
         return finish
 
@@ -82,7 +82,7 @@ class Drafter:
         return drafts
 
     def _draft(self, batch: Any, args: tuple[Any, ...], options: Any) -> tuple[Any, list[int]]:
-        """The guesses, and how many of them each request has."""
+        """The drafts, and how many of them each request has."""
         length, confident = options["num_speculative_tokens"], self._confident
         if confident is not None:
             confident.learn(batch, num_sampled=args[_NUM_REJECTED - 2])

@@ -1,4 +1,4 @@
-"""Rank 0's side of speculation: which requests carry guesses, and how many."""
+"""Rank 0's side of speculation: which requests carry drafts, and how many."""
 
 from typing import Any
 
@@ -16,11 +16,11 @@ from p2p.protocol import speculation
 _PLAN_RESULTS = 8
 _PLAN_LOAD = 1.25
 # A draft model that slept must first read what it missed, which a few last tokens do not repay.
-_LEAST_TOKENS_TO_WAKE = 16
+_MIN_TOKENS_TO_WAKE = 16
 
 
 class DraftingScheduler(RingScheduler):
-    """N-gram guesses are looked up here. A model's come from the last stage, with each result."""
+    """N-gram drafts are looked up here. A model's come from the last stage, with each result."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -35,7 +35,7 @@ class DraftingScheduler(RingScheduler):
         self._plan: DraftLengths | None = None
         self._planned_load = self._results = 0
         self._asleep = False
-        self.guessed = self.accepted = 0
+        self.drafted = self.accepted = 0
 
     def schedule(self, throttle_prefills: bool = False) -> SchedulerOutput:
         scheduled = super().schedule(throttle_prefills)
@@ -47,7 +47,7 @@ class DraftingScheduler(RingScheduler):
             wanted = self._lengths().at(0)
             if wanted and self._asleep:
                 left = (_tokens_left(self.requests[id_]) for id_ in scheduled.num_scheduled_tokens)
-                wanted *= max(left) >= _LEAST_TOKENS_TO_WAKE
+                wanted *= max(left) >= _MIN_TOKENS_TO_WAKE
             self._asleep = self._can_sleep and not wanted
         scheduled.num_spec_tokens_to_schedule = wanted
         return scheduled
@@ -64,9 +64,9 @@ class DraftingScheduler(RingScheduler):
         if drafts := scheduled.scheduled_spec_decode_tokens:
             for id_, tokens in zip(output.req_ids, output.sampled_token_ids, strict=True):
                 if tokens and id_ in drafts:
-                    guessed, accepted = len(drafts[id_]), len(tokens) - 1
-                    self._odds.record(self._levels.get(id_, 0), guessed, accepted)
-                    self.guessed += guessed
+                    drafted, accepted = len(drafts[id_]), len(tokens) - 1
+                    self._odds.record(self._levels.get(id_, 0), drafted, accepted)
+                    self.drafted += drafted
                     self.accepted += accepted
         if output.drafts:
             passes = max(1, *map(len, output.drafts))
@@ -94,7 +94,7 @@ class DraftingScheduler(RingScheduler):
         assert self._plan is not None
         id_ = request.request_id
         lookup = self._lookups.get(id_) or self._lookups.setdefault(id_, Lookup())
-        draft, matched = lookup.guess(request.all_token_ids, self.num_spec_tokens)
+        draft, matched = lookup.draft(request.all_token_ids, self.num_spec_tokens)
         self._levels[id_] = matched
         return draft[: self._plan.at(matched)] if matched >= self._shortest_match else []
 
@@ -103,7 +103,7 @@ class DraftingScheduler(RingScheduler):
         low, high = sorted((load, self._planned_load))
         if self._plan is None or self._results >= _PLAN_RESULTS or high > _PLAN_LOAD * low:
             self._odds.fade()
-            pass_s, pacer = self._drafter_time.pass_s(load), self.ring.pacer
+            pass_s, pacer = self._drafter_time.pass_s(load), self.executor.pacer
 
             def round_s(length: int) -> float:
                 # A head runs once in every step, to keep its own KV cache whole.

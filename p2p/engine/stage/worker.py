@@ -6,10 +6,8 @@ from functools import partial
 from typing import Any
 
 from vllm.config import VllmConfig
-from vllm.distributed import destroy_distributed_environment, destroy_model_parallel
 from vllm.platforms import current_platform
 from vllm.utils.mem_utils import MemorySnapshot
-from vllm.utils.network_utils import get_file_store_init_method
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.kv_cache_interface import MambaSpec
 from vllm.v1.worker.gpu.model_states.mamba_hybrid import MambaHybridModelState
@@ -17,6 +15,7 @@ from vllm.v1.worker.worker_base import CompilationTimes, WorkerWrapperBase
 
 from p2p.engine import steps
 from p2p.engine.compat import patches, verify
+from p2p.engine.compat.worker import has_attention, use_transport
 from p2p.engine.speculation.drafter import Drafter
 from p2p.engine.stage.handoff import HostCopy, RingTransport, SharedTransport
 from p2p.protocol.messages import Method, Result, Step
@@ -28,18 +27,12 @@ class StageWorker:
     """A stock worker, of whichever class the platform chose, that holds one stage's layers."""
 
     def __init__(
-        self,
-        config: VllmConfig,
-        rank: int,
-        shares_device: bool = False,
-        *,
-        index: int = 0,
-        meeting: str | None = None,
+        self, config: VllmConfig, rank: int, meeting: str, shares_device: bool, index: int
     ) -> None:
         """Of a stage's workers it is number `index`. They find each other at `meeting`."""
         self.config = config
         self.rank = rank
-        self.meeting: str = meeting or get_file_store_init_method()
+        self._meeting = meeting
         self._index = index
         self.stages: int = config.parallel_config.pipeline_parallel_size
         # Whether the device still works on a step after it was launched.
@@ -77,7 +70,7 @@ class StageWorker:
             "vllm_config": self.config,
             "local_rank": self._index,
             "rank": self._index,
-            "distributed_init_method": self.meeting,
+            "distributed_init_method": self._meeting,
             "is_driver_worker": self._index == 0,
             "shared_worker_lock": multiprocessing.Lock(),
         }
@@ -85,13 +78,13 @@ class StageWorker:
         # A stage is a world of its own, but layer ranges and compile caches follow this rank.
         parallel = self.config.parallel_config
         parallel.rank = self.rank * parallel.tensor_parallel_size + self._index
-        self._wrapper.worker._pp_transport = self.transport
+        use_transport(self._wrapper.worker, self.transport)
         self._wrapper.init_device()
         self._wrapper.load_model()
         self.transport.attach(self.runner)
 
         current_platform.update_block_size_for_backend(self.config)
-        if not current_platform._find_non_ssm_backends(self.config):
+        if not has_attention(self.config):
             return None
         cache = self.config.cache_config
         # For each head, since a page holds only this worker's.
@@ -126,8 +119,7 @@ class StageWorker:
         return reason
 
     def disable_extensible_kv_cache(self) -> None:
-        # Rank 0's engine has already cleared the flag, in the config that it shares with us.
-        if self.config.cache_config.enable_extensible_kv_cache or self.rank == 0:
+        if self.config.cache_config.enable_extensible_kv_cache:
             self._wrapper.disable_extensible_kv_cache()
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
@@ -140,11 +132,6 @@ class StageWorker:
         if self.runner.speculator is not None:
             self._drafter = Drafter(self.runner, self.asynchronous)
         return times
-
-    def close(self) -> None:
-        """NCCL warns at exit of a group left open. All else goes with the process."""
-        destroy_model_parallel()
-        destroy_distributed_environment()
 
     def start(self, step: Step, scheduled: SchedulerOutput) -> Callable[[], Step | Result | None]:
         """Launch a step. The function returned waits for the device, and gives what to send on."""

@@ -131,7 +131,7 @@ def test_open_requests_reach_their_limit_and_no_more(rig):
     rig.write(numbered(21))
     rig.server.behaviour.delay_s = 0.1
     rig.batch("--max-connections", 7)
-    assert rig.server.most_open == 7
+    assert rig.server.max_open == 7
 
 
 def test_a_response_has_a_size_limit(rig, monkeypatch):

@@ -12,7 +12,7 @@ from huggingface_hub import constants
 from p2p.cli.doctor import devices, versions
 from p2p.cli.doctor.machine import check_machine
 from p2p.cli.doctor.memory import check_memory
-from p2p.cli.doctor.weights import Weights, weigh
+from p2p.node.weights import Weights, weigh
 from p2p.settings import Settings
 from p2p.shards.files import GIB
 from p2p.shards.locate import locate

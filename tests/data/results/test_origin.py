@@ -69,9 +69,7 @@ SERVERS = [{}, {"command": "vllm serve tiny --port $SERVER_PORT"}, {"url": "http
     ],
 )
 def test_a_change_behind_the_same_path_is_named(tiny, monkeypatch, server, edit, named):
-    monkeypatch.setattr(
-        checkpoint, "FINGERPRINT_SAMPLES", 4
-    )  # as few of the tensors as in a real model
+    monkeypatch.setattr(checkpoint, "FINGERPRINT_SAMPLES", 4)  # as few as in a real model
     monkeypatch.setattr(models, "_LARGE_BYTES", 0)
     monkeypatch.setenv("CACHE_DIR", str(tiny.absolute().with_name("cache")))
     then = of(**server)

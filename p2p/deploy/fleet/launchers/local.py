@@ -2,7 +2,6 @@
 
 import logging
 import os
-import signal
 import subprocess
 import time
 from contextlib import suppress
@@ -17,6 +16,7 @@ from p2p.deploy.fleet.config import Config
 from p2p.deploy.fleet.home import Home
 from p2p.deploy.fleet.launchers import Job, places
 from p2p.errors import P2PError
+from p2p.node.process import Child, ending
 
 log = logging.getLogger(__name__)
 
@@ -61,8 +61,8 @@ class LocalLauncher:
         self.devices = min((place.devices for place in self._places), default=0)
         if self.most < config.max_replicas:
             log.warning("max_replicas is %d, but the GPUs hold %d.", config.max_replicas, self.most)
-        self._children: dict[str, subprocess.Popen[bytes]] = {}
-        self._codes: dict[str, int] = {}
+        self._children: dict[str, Child] = {}
+        self._codes: dict[str, int | None] = {}
         # When each was asked to end, and the processes that it then had.
         self._stopping: dict[str, tuple[float, list[psutil.Process]]] = {}
         self._records: dict[str, _Record] = {}
@@ -77,7 +77,8 @@ class LocalLauncher:
         host = "0.0.0.0" if place.node else "127.0.0.1"
         try:
             with self._home.log(name).open("ab") as output:
-                child = self._children[name] = subprocess.Popen(
+                child = self._children[name] = Child.run(
+                    name,
                     [
                         *_WHEN_TOLD,
                         *place.confine(serve_command(config.model, flags, folder, 1, host)),
@@ -86,11 +87,10 @@ class LocalLauncher:
                     stdin=subprocess.PIPE,
                     stdout=output,
                     stderr=output,
-                    start_new_session=True,
+                    detached=True,  # A fleet that starts again adopts it.
                 )
         except OSError as error:
             raise P2PError(f"cannot start a process: {error.strerror}.") from None
-        assert child.stdin is not None
         with suppress(BrokenPipeError), child.stdin:
             self._records[name] = _Record(child.pid, _birth(child.pid), place)
             files.write_record(folder / _RECORD, self._records[name])
@@ -148,8 +148,5 @@ class LocalLauncher:
         return (record := self._records.get(name)) is not None and record.is_alive
 
     def ending(self, name: str) -> str:
-        if (code := self._codes.get(name)) is None:
-            return "it has ended"
-        if code == -signal.SIGKILL:
-            return "it was killed, perhaps for lack of memory"
-        return f"it ended with exit code {code}"
+        code = self._codes.get(name)
+        return "it has ended" if code is None else ending("it", code).removesuffix(".")

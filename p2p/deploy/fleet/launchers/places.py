@@ -89,10 +89,10 @@ def share_out(nodes: Sequence[Place], config: Config) -> list[Place]:
     return [place for row in itertools.zip_longest(*shares) for place in row if place]
 
 
-def _cut(node: Place, count: int, most_gpus: int | None) -> list[Place]:
+def _cut(node: Place, count: int, max_gpus: int | None) -> list[Place]:
     if not node.gpus:
         return [Place(node.node, (), s.cores) for s in devices.share_out(count, [], node.cores)]
-    each = min(len(node.gpus) // count, most_gpus or len(node.gpus))
+    each = min(len(node.gpus) // count, max_gpus or len(node.gpus))
     return [Place(node.node, node.gpus[i * each :][:each], ()) for i in range(count)]
 
 

@@ -5,10 +5,10 @@ from contextlib import suppress
 from p2p import files
 from p2p.deploy.cluster import script, slurm
 from p2p.deploy.cluster.replica import serve_command
+from p2p.deploy.cluster.variables import escape
 from p2p.deploy.fleet.config import MAX_REPLICAS, Config
 from p2p.deploy.fleet.home import Home
 from p2p.deploy.fleet.launchers import Job
-from p2p.deploy.cluster.variables import escape
 
 _WAITING = ("PENDING", "CONFIGURING")
 _HOLDING_DEVICES = ("RUNNING", "SUSPENDED", "STOPPED", "SIGNALING", "RESIZING")

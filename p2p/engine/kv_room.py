@@ -17,7 +17,7 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 from p2p.errors import P2PError
 from p2p.protocol.messages import Method
 
-# A stage above 0 answers these with the number of blocks that it holds, or None for no cache.
+# A stage answers these with the number of blocks that it holds, or None for no cache.
 ALLOCATING = ("initialize_from_config", "extend_kv_cache")
 
 

@@ -11,8 +11,9 @@ from p2p.shards.config import Config, read_config
 from p2p.shards.files import disk_errors
 from p2p.shards.layout import Layout
 from p2p.shards.manifest import MANIFEST, WEIGHT_FILE, Manifest, find_manifest, read_record
+from p2p.shards.naming import open_store
 from p2p.shards.plan import Split, check_split, default_split, kv_bytes_per_token, layers_of
-from p2p.shards.store import Cache, Store, open_folder, open_store
+from p2p.shards.store import Cache, Store, open_folder
 from p2p.shards.verify import check_listing
 
 

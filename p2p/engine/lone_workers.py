@@ -5,11 +5,10 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from p2p.engine import environment
+from p2p.engine import environment, loader
 from p2p.engine.compat import verify
-from p2p.engine.stage import loader
-from p2p.engine.stage.worker_processes import kill_on_close
 from p2p.errors import P2PError
+from p2p.node.process import kill_on_close
 from p2p.shards.locate import StageWeights
 
 

@@ -16,8 +16,6 @@ from p2p.shards.locate import StageWeights
 
 LOAD_FORMAT = "p2p_stage"
 
-_registered: list[StageWeights] = []
-
 
 def is_plain_folder(weights: StageWeights) -> bool:
     """Whether vLLM's own loader would find these tensors."""
@@ -40,13 +38,7 @@ def register(weights: StageWeights) -> str:
             return _read(weights, self.load_config)
 
     register_model_loader(LOAD_FORMAT)(StageLoader)
-    _registered[:] = [weights]
     return LOAD_FORMAT
-
-
-def registered() -> StageWeights:
-    """For a worker in another process to register in its turn."""
-    return _registered[0]
 
 
 def _read(weights: StageWeights, config: LoadConfig) -> Iterator[tuple[str, torch.Tensor]]:

@@ -1,0 +1,37 @@
+"""What the ring's state machine asks its node to do."""
+
+from typing import NamedTuple
+
+from p2p.protocol.messages import Message
+
+SCHEDULER = "scheduler"  # stands where a node's id would, for the process beside the leader
+
+
+class Send(NamedTuple):
+    to: str
+    message: Message
+
+
+class Load(NamedTuple):
+    """Start a worker for this stage, in place of any that it has."""
+
+    stage: int
+    split: tuple[int, ...]
+
+
+class Seek(NamedTuple):
+    """Whether to look for missing nodes, and help others to find theirs."""
+
+    is_on: bool
+
+
+class Say(NamedTuple):
+    text: str
+    is_warning: bool
+
+
+class Exit(NamedTuple):
+    failure: str | None
+
+
+Action = Send | Load | Seek | Say | Exit
