@@ -12,16 +12,6 @@ from torch import Tensor
 from torch.nn.functional import silu, softplus
 
 
-def split_prompts_at_blocks() -> None:
-    """Has the scheduler end a step where the prefix cache needs a state.
-
-    On a GPU the scan hands out states from the middle of a prompt. vLLM's CPU scan does not.
-    """
-    from vllm.model_executor.layers.mamba.mamba_mixer2 import MambaMixer2
-
-    MambaMixer2.get_cache_checkpoint_alignment = lambda _layer: None
-
-
 def convolve_step(
     x: Tensor,
     states: Tensor,
@@ -95,13 +85,22 @@ def scan_prompts(
     d: Tensor | None,
     z: Tensor | None,
     query_starts: Tensor,
+    chunk_states: Tensor | None = None,
+    chunk_starts: Tensor | None = None,
 ) -> None:
-    """The selective scan over each request's tokens, from and into its row of `states`."""
+    """The selective scan over each request's tokens, from and into its row of `states`.
+
+    The prefix cache asks for the state at the end of each chunk too.
+    """
+    ends = [] if chunk_starts is None or chunk_states is None else chunk_starts[1:].tolist()
+    chunk_ending_at = {end: chunk for chunk, end in reversed(list(enumerate(ends)))}
     a, d = a[:, None, None], None if d is None else d.view(len(a), -1)
     for state, (start, end) in zip(states, pairwise(query_starts.tolist()), strict=True):
         for t in range(start, end):
             gate = None if z is None else z[t]
             out[t] = _advance(state, x[t], dt[t, :, None], a, b[t], c[t], d, gate)
+            if chunk_states is not None and t + 1 in chunk_ending_at:
+                chunk_states[chunk_ending_at[t + 1]] = state
 
 
 def _advance(

@@ -36,8 +36,6 @@ class PortableCpuWorker(cpu_worker.CPUWorker):
         gpu_worker.Worker.__init__(self, *args, **kwargs)
         self.parallel_config.disable_custom_all_reduce = True
         swap(_SWAPS)
-        if self.model_config.is_hybrid or self.model_config.is_attention_free:
-            mamba.split_prompts_at_blocks()
 
     def init_device(self) -> None:
         self.device = torch.device("cpu")

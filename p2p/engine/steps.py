@@ -77,6 +77,7 @@ def to_step(number: int, output: SchedulerOutput, grammar: GrammarOutput | None)
         drafts_wanted=output.num_spec_tokens_to_schedule,
         skip_drafts=output.skip_drafts,
         sampled=getattr(output, "sampled", {}),  # RingScheduler adds it
+        checkpoints=output.mamba_prefill_checkpoints,
     )
 
 
@@ -115,6 +116,7 @@ def to_scheduler_output(step: Step) -> SchedulerOutput:
         scheduled_spec_decode_tokens=step.drafts,
         num_spec_tokens_to_schedule=step.drafts_wanted,
         skip_drafts=step.skip_drafts,
+        mamba_prefill_checkpoints=step.checkpoints,
         scheduled_encoder_inputs={},
         free_encoder_mm_hashes=[],
     )

@@ -89,6 +89,8 @@ def _flatten(value: Any) -> Any:
             return ["list", *map(_flatten, value)]
         case tuple():
             return ["tuple", *map(_flatten, value)]
+        case frozenset():
+            return ["set", *sorted(value)]
         case dict():
             return {key: _flatten(item) for key, item in value.items()}
     fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
@@ -105,6 +107,8 @@ def _build(tree: Any, registry: dict[str, Any]) -> Any:
             return [_build(item, registry) for item in items]
         case ["tuple", *items]:
             return tuple(_build(item, registry) for item in items)
+        case ["set", *items]:
+            return frozenset(items)
         case ["dtype", name]:
             return arrays.DTYPES[name]
         case ["fraction", int(numerator), int(denominator)]:

@@ -174,6 +174,8 @@ class Step(Wire, tag=6):
     skip_drafts: bool = False  # no request here will have a next step to use them in
     # From the results that came back since the last step, whether or not their requests go on.
     sampled: dict[str, Sampled] = msgspec.field(default_factory=dict)
+    # By KV cache group and request: where a recurrent state is to be kept, and in which block.
+    checkpoints: dict[Count, dict[str, tuple[Count, Count]]] | None = None
 
 
 class Logprobs(Wire):

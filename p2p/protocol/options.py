@@ -51,6 +51,7 @@ _ONE_STAGE_ONLY = frozenset(
     enable_lora enable_prompt_embeds enable_sleep_mode return_sampling_mask
     enable_return_routed_experts aux_output_config kv_transfer_config kv_offloading_size
     ec_transfer_config weight_transfer_config kv_sharing_fast_prefill
+    model_share_config enable_prefill_hold
     """.split()  # noqa: SIM905
 )
 

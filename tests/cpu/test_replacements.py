@@ -1,6 +1,7 @@
 """Runs each replacement and vLLM's own interpreted Triton kernel on the same arguments."""
 
 import copy
+import inspect
 import pkgutil
 from types import SimpleNamespace
 
@@ -65,6 +66,15 @@ def test_a_replacement_does_what_the_triton_kernel_does(name, seed, monkeypatch)
     assert_close(actual, expected, rtol=1e-5, atol=1e-5, equal_nan=True)
     if name != "postprocess_mamba_fused_kernel":  # the one whose claim is that nothing changes
         assert len(expected) > len(before) or not all(map(torch.equal, before, expected))
+
+
+@pytest.mark.parametrize("name", NAMES.values())
+def test_a_replacement_takes_every_argument_that_vllms_function_has(name):
+    if inspect.isfunction(theirs := originals[name]):
+        parameters = inspect.signature(theirs).parameters.values()
+        needed = [each.name for each in parameters if each.default is each.empty]
+        optional = {each.name: None for each in parameters if each.default is not each.empty}
+        inspect.signature(REPLACEMENTS[name]).bind(*needed, **optional)
 
 
 def test_options_that_a_replacement_lacks_go_to_the_interpreter():

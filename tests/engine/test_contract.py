@@ -247,17 +247,8 @@ def test_vllm_reads_nothing_from_the_pipeline_group_that_a_stage_would_get_wrong
                 read |= set(re.findall(rf"\b{alias}\.(\w+)", text))
     place = set(vars(patches.StageGroup(None, 0, 2))) - {"_alone"}
     right_for_one_rank = words("graph_capture cpu_all_reduce_")
-    only_where_we_stand_in = words(
-        "irecv_tensor_dict isend_tensor_dict last_rank make_sibling_device_group"
-    )
+    only_where_we_stand_in = words("last_rank make_sibling_device_group")
     assert read == place | right_for_one_rank | only_where_we_stand_in
-
-
-def test_vllm_takes_every_worker_of_a_stage_to_hold_all_of_its_output():
-    """It sends a slice from each, and would name here any tensor that they hold in parts."""
-    body = definition("v1/worker/gpu_worker.py", "Worker.execute_model")
-    calls = {getattr(n.func, "attr", ""): n for n in ast.walk(body) if isinstance(n, ast.Call)}
-    assert [keyword.arg for keyword in calls["isend_tensor_dict"].keywords] == ["all_gather_group"]
 
 
 def test_the_handler_answers_all_that_vllm_asks_of_one_without_a_collective(monkeypatch):
@@ -313,16 +304,18 @@ LEFT_OUT = {
         "multimodal input": "encoder_input_updates encoder_cache_events encoder_cache_epoch",
         "asynchronous scheduling": "has_structured_output_spec_decode",
         "connectors": "kv_connector_metadata has_sync_kv_loads has_pending_kv_transfers "
-        "kv_connector_block_state aux_output_connector_metadata ec_connector_metadata",
+        "kv_connector_block_state aux_output_connector_metadata ec_connector_metadata "
+        "kv_checksum_scheduled kv_checksums_to_send",
         "rank 0's own use": "iteration_details pending_structured_output_tokens",
     },
-    NewRequestData: {"prompt embeddings": "prompt_embeds prompt_is_token_ids"},
+    NewRequestData: {"prompt embeddings": "prompt_embeds prompt_is_token_ids prompt_embeds_offset"},
     CachedRequestData: {},
     GrammarOutput: {},
     ModelRunnerOutput: {
         "pooling": "pooler_output",
         "adaptive verification": "num_drafted_tokens_per_req num_verified_tokens_per_req",
-        "connectors": "kv_connector_output ec_connector_output aux_output_connector_output",
+        "connectors": "kv_connector_output ec_connector_output aux_output_connector_output "
+        "aux_dropped_objects",
         "an option that a ring refuses": "sampling_masks",
         "statistics": "num_nans_in_logits cudagraph_stats iteration_records",
     },

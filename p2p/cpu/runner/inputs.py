@@ -97,8 +97,11 @@ def get_num_sampled_and_rejected(
     cu_num_logits: Array,
     idx_mapping: Array,
     prefill_len: Array,
+    single_token: bool = False,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     count = len(idx_mapping)
+    if single_token:
+        num_sampled[:count] = 1
     is_past_prompt = seq_lens[:count] >= prefill_len[idx_mapping]
     num_sampled[:count] *= is_past_prompt
     rejected = np.zeros_like(num_sampled)

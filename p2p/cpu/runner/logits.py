@@ -165,7 +165,7 @@ def apply_min_p(logits: Array, slots: Array, min_p: Array) -> None:
 
 @replaces("vllm.v1.sample.ops.topk_topp_sampler:apply_top_k_top_p")
 def apply_top_k_top_p(
-    logits: torch.Tensor, k: torch.Tensor | None, p: torch.Tensor | None, **hints: Any
+    logits: torch.Tensor, k: torch.Tensor | None, p: torch.Tensor | None
 ) -> torch.Tensor:
     if k is None and p is None:
         return logits

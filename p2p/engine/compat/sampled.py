@@ -26,6 +26,7 @@ class RingPPHandler(PPHandler):
         self.upstream_aux_keys = self.local_aux_keys = ()
         self.num_aux_hidden_states = 0
         self.relay_positions = False
+        self.sequence_parallel: frozenset[str] = frozenset()
         self._sampled: dict[str, torch.Tensor] | None = None
         self._max_drafts = num_speculative_steps
 
@@ -60,7 +61,7 @@ class RingPPHandler(PPHandler):
             "num_rejected": self._to_device(rejected, torch.int32),
         }
 
-    def get_prev_sampled_outputs(self) -> dict[str, torch.Tensor] | None:
+    def get_prev_sampled_outputs(self, has_forward: bool = True) -> dict[str, torch.Tensor] | None:
         sampled, self._sampled = self._sampled, None
         return sampled
 

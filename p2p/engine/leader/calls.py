@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from p2p.engine import values
-from p2p.engine.kv_room import ALLOCATING, kv_bytes
+from p2p.engine.kv_room import ALLOCATING
 from p2p.engine.leader.ring import Ring, RingBroken, StageLost
 from p2p.errors import P2PError
 from p2p.protocol.messages import Call, Method, ProtocolError, Reply
@@ -24,7 +24,6 @@ class Calls:
         self._ring, self._model_config = ring, model_config
         self._made: list[_Made] = []
         self._turns: list[list[int]] = []
-        self.kv_block_bytes = [0] * ring.stages
         self.kv_blocks: dict[int, int] = {}  # that each stage holds, if it has a cache
         self.join()
 
@@ -38,8 +37,6 @@ class Calls:
             except StageLost:
                 self.join()
         self._made.append(_Made(call, list(map(values.pack, answers))))
-        if method == "initialize_from_config":
-            self.kv_block_bytes = [kv_bytes(config) // config.num_blocks for config in args[0]]
         return answers
 
     def join(self) -> None:

@@ -6,7 +6,6 @@ import time
 from typing import Any
 
 from p2p.engine import usage
-from p2p.engine.kv_room import kv_bytes
 from p2p.engine.leader.context import Leader
 from p2p.engine.leader.executor import RingExecutor
 from p2p.protocol.messages import MAX_NAME_CHARS, Report
@@ -19,12 +18,10 @@ class Observer:
         self._executor: RingExecutor | None = core.ring
         self._model = leader.config.model_config.served_model_name
         self._edges = [0, *itertools.accumulate(leader.split)]
-        kv = core.scheduler.kv_cache_config
+        stages = core.scheduler.kv_cache_config.pipeline_stages
+        self._block_bytes = [stage.bytes_per_block for stage in stages]
         if self._executor is None:
-            self._block_bytes = [kv_bytes(kv) // kv.num_blocks]
             self._machine = socket.gethostname()[:MAX_NAME_CHARS], usage.device_name(leader.config)
-        else:
-            self._block_bytes = self._executor.calls.kv_block_bytes
 
     def now(self, is_draining: bool) -> RingStatus:
         ring, core, executor = self._ring, self._core, self._executor

@@ -13,6 +13,7 @@ from vllm.utils.torch_utils import PIN_MEMORY
 
 from p2p.engine import arrays
 from p2p.engine.stage import int8
+from p2p.errors import P2PError
 from p2p.protocol.messages import Array, ProtocolError
 from p2p.shards.architectures import ADDS_RESIDUAL
 
@@ -134,6 +135,10 @@ class SharedTransport(RingTransport):
 
     def attach(self, runner: Any) -> None:
         super().attach(runner)
+        if runner.pp_handler.sequence_parallel:
+            raise P2PError(
+                "each worker holds a part of this model's activations. Use one GPU a stage."
+            )
         if self.inputs is not None:
             # NCCL takes memory at its first broadcast, and later the KV cache leaves none.
             self._share(runner.max_num_tokens)
