@@ -14,6 +14,7 @@ from p2p.errors import P2PError
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"
+SYSTEM_FIXTURES = {"slurm", "driver", "browser"}
 FOLDERS = pytest.StashKey[dict]()
 
 settings.register_profile(
@@ -34,6 +35,16 @@ def pytest_configure(config):
             hub.HF_HUB_OFFLINE = True
     except P2PError as error:
         raise pytest.UsageError(str(error)) from None
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """The everyday suite needs no program but uv."""
+    for item in items:
+        if item.get_closest_marker("slurm") or SYSTEM_FIXTURES & set(item.fixturenames):
+            item.add_marker("system")
+        if item.get_closest_marker("system"):
+            item.add_marker("slow")
 
 
 def pytest_configure_node(node):

@@ -26,7 +26,7 @@ from p2p.machine import devices, toolchain
 from p2p.node import exits, pipe
 from p2p.node.fork_server import ForkServer
 from p2p.node.holding import Holding
-from p2p.node.process import Child
+from p2p.node.process import Child, set_title
 from p2p.protocol import handshake, messages, options
 from p2p.protocol.messages import Abort, Assignment
 from p2p.settings import Settings
@@ -151,6 +151,7 @@ def _lead_node(
 ) -> None:
     from p2p.node.node import Node
 
+    set_title("node")
     try:
         Node(settings, holdings, forks, scheduler).run()
     except P2PError as error:  # The scheduler has heard, unless the node could not even start.

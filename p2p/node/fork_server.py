@@ -12,7 +12,7 @@ from contextlib import suppress
 from functools import partial
 
 from p2p.errors import P2PError
-from p2p.node.process import Child
+from p2p.node.process import Child, set_title
 
 WorkerMain = Callable[[int, socket.socket], None]  # takes its stage, and its end of a pipe
 
@@ -53,6 +53,7 @@ class ForkServer:
 
 
 def _serve(orders: socket.socket, preload: Callable[[], None], main: WorkerMain) -> None:
+    set_title("forks")
     preload()
     gc.freeze()
     workers: dict[int, Child] = {}

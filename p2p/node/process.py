@@ -115,6 +115,12 @@ def kill_on_close(pipe: int, target: int) -> None:
     fcntl.fcntl(pipe, fcntl.F_SETFL, fcntl.fcntl(pipe, fcntl.F_GETFL) | os.O_ASYNC)
 
 
+def set_title(title: str) -> None:
+    """What `top` and `ps -e` show. A fork has the command line of its parent."""
+    with suppress(OSError):
+        Path("/proc/self/comm").write_text(f"p2p-{title}")
+
+
 def ignore_stop_signals() -> None:
     """SLURM signals every process of a job, and only the first decides when to stop."""
     for number in (signal.SIGINT, signal.SIGTERM):

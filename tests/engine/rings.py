@@ -1,12 +1,13 @@
-"""Runs a whole ring on the fake GPU, a process for each stage, and reports what each stage saw."""
+"""Runs a whole ring on the fake GPU, as `--stages` does, and reports what each stage saw."""
 
 import multiprocessing
-import time
+import pickle
+import tempfile
 import traceback
 from dataclasses import dataclass, field
 from pathlib import Path
 
-# One server imports vLLM, and every stage is forked from it.
+# One server imports vLLM, and every ring is forked from it.
 _processes = multiprocessing.get_context("forkserver")
 _processes.set_forkserver_preload(["tests.engine.preload"])
 _TIMEOUT_S = 170
@@ -25,41 +26,26 @@ class Ring:
 
     def run(self):
         """A report from each stage, in rank order."""
-        stages = len(self.split)
-        inboxes = [_processes.Queue() for _ in range(stages)]
-        reports = _processes.Queue()
-        ledger = _processes.Array("q", stages)
-        children = [
-            _processes.Process(target=_stage, args=(self, rank, inboxes, ledger, reports))
-            for rank in range(stages)
-        ]
-        deadline = time.monotonic() + _TIMEOUT_S
-        found = {}
-        try:
-            for child in children:
-                child.start()
-            while len(found) < stages:
-                rank, report = reports.get(timeout=deadline - time.monotonic())
-                if isinstance(report, str):
-                    raise StageFailed(f"rank {rank}: {report}")
-                found[rank] = report
-        finally:
-            for child in children:
-                if child.pid is not None:
-                    child.kill()
-                    child.join()
-        return [found[rank] for rank in range(stages)]
+        with tempfile.TemporaryDirectory() as name:
+            child = _processes.Process(target=_lead, args=(self, Path(name)))
+            child.start()
+            child.join(_TIMEOUT_S)
+            child.kill()
+            if (failure := Path(name, "failure")).exists() or child.exitcode != 0:
+                raise StageFailed(failure.read_text() if failure.exists() else "it did not end")
+            names = [*map(str, range(len(self.split))), "leader"]
+            *reports, leader = (pickle.loads(Path(name, each).read_bytes()) for each in names)
+        return [reports[0] | leader, *reports[1:]]
 
 
 class StageFailed(Exception):
     pass
 
 
-def _stage(ring, rank, inboxes, ledger, reports):
+def _lead(ring, folder):
     try:
         from tests.engine import stage_process
 
-        reports.put((rank, stage_process.run(ring, rank, inboxes, ledger)))
-    except BaseException as error:
-        error.__suppress_context__ = False  # a user is spared vLLM's own traceback
-        reports.put((rank, traceback.format_exc()))
+        stage_process.run(ring, folder)
+    except BaseException:
+        (folder / "failure").write_text(traceback.format_exc())

@@ -1,116 +1,69 @@
-"""One stage of `rings.Ring`: the product's engine, on the fake GPU, with queues for links."""
+"""The processes of `rings.Ring`: the product's own, on the fake GPU, and watched."""
 
 from tests.engine.fake_cuda import TOTAL, Device  # isort: skip
 
+import multiprocessing
 import os
+import pickle
 import threading
-import time
-from types import SimpleNamespace
 
 import vllm.compilation.backends
 import vllm.model_executor.models.transformers  # noqa: F401  once, and not in every stage
-from p2p.engine.stage.program import Stage
-from p2p.transport.channel import Received
 from vllm.compilation.caching import aot_compile_hash_factors
 from vllm.compilation.counter import compilation_counter
 
-from p2p.data.prompts import Request
-from p2p.engine import environment
-from p2p.engine.config import build_config, model_wide
-from p2p.engine.leader.executor import RingExecutor
-from p2p.engine.leader.generator import Generator
+from p2p.data.prompts import requests_from_texts
+from p2p.engine import config, environment, launch
+from p2p.engine.leader.generator import Generator  # noqa: F401
+from p2p.engine.stage.loop import StageLoop
 from p2p.engine.stage.worker import StageWorker
-from p2p.planning.pacing import Pacer
-from p2p.protocol import messages, options
-from p2p.shards.locate import locate
+from p2p.machine import devices
+from p2p.settings import Settings
 
 
-class QueueChannel:
-    def __init__(self, rank, inboxes):
-        self.rank, self.stages = rank, len(inboxes)
-        self.has_run = False
-        self._inboxes = inboxes
-        self.sent = []  # each message's kind, and the thread that sent it
-
-    def send(self, rank, message):
-        self.sent.append((type(message).__name__, threading.current_thread().name))
-        self._inboxes[rank].put((self.rank, b"".join(messages.encode(message))))
-
-    def receive(self, *kinds, waiting_for=""):
-        sender, frame = self._inboxes[self.rank].get()
-        message = messages.decode(frame, sender, self.rank, self.stages)
-        assert isinstance(message, kinds), message
-        return Received(sender, message, time.perf_counter(), len(frame))
-
-    def has_message(self):
-        return not self._inboxes[self.rank].empty()
-
-    def link_status(self, rank):
-        return SimpleNamespace(rtt_s=0.0)
-
-    def check(self):
-        pass
-
-    def fail(self, reason):
-        self._inboxes[self.rank].put(
-            (self.rank, b"".join(messages.encode(messages.Abort(f"{reason}"))))
-        )
-
-
-def run(ring, rank, inboxes, ledger):
-    stages = len(ring.split)
-    if ring.one_gpu:
-        Device.ledger, Device.slot = ledger, rank
+def run(ring, folder):
+    stages, build = len(ring.split), config.build_config
+    ledger = multiprocessing.RawArray("q", stages)
     os.environ["VLLM_CACHE_ROOT"] = str(ring.cache)
-    environment.prepare(rank, ring.split, None)
-    # That gave each stage a folder of its own. The keys must keep them apart even without.
-    os.environ["VLLM_CACHE_ROOT"] = str(ring.cache)
-    weights = locate(str(ring.model), rank, stages).prepare(ring.split)
-    channel = QueueChannel(rank, inboxes)
-    report = {"calls": {}, "states": [], "sent": channel.sent, "waits": Device.waits}
-    _observe(report)
+    # The keys must keep the stages' graphs apart even without a folder for each.
+    environment._stage_cache = lambda *_: ring.cache
+    environment.preload = lambda: None
+    devices.share_out = lambda *_: [devices.Share(None, stages if ring.one_gpu else 1)] * stages
+    place = {"rank": 0}
 
-    own = ring.own_options.get(rank, {})
-    if rank == 0:
-        config = _config(weights, stages, ring.options | own)
-        for other in range(1, stages):
-            channel.send(other, messages.Setup(model_wide(config, ring.options | own)))
-        executor = RingExecutor(config, channel, Pacer(stages), [ring.one_gpu] * stages)
-        generator = Generator(config, executor)
-        requests = [Request(i, prompt, None, {}, "a test") for i, prompt in enumerate(ring.prompts)]
+    def build_on_the_gpu(weights, count, options):
+        built = build(weights, count, options | ring.own_options.get(place["rank"], {}))
+        built.device_config.device_type = "cuda"
+        return built
+
+    def run_worker(holdings, leads, rank, node, run=launch.run_worker):
+        place["rank"] = rank
+        if ring.one_gpu:
+            Device.ledger, Device.slot = ledger, rank
+        _observe(folder / str(rank))
+        run(holdings, leads, rank, node)
+
+    config.build_config, launch.run_worker = build_on_the_gpu, run_worker
+    given = {"stages": stages, "layers": ring.split, "rejoin_timeout": 0}
+    settings = Settings(model=str(ring.model), engine_args=ring.options, **given)
+    with launch.lead(launch.generator, settings) as generator:
         sampling = {"temperature": 0, "max_tokens": ring.max_tokens}
-        answers = sorted(generator.generate(requests, sampling), key=lambda a: a.position)
-        report["tokens"] = [answer.completions[0].token_ids for answer in answers]
-        report["preemptions"] = generator.ring.preemptions
-        for other in range(1, stages):
-            channel.send(other, messages.Finish())
-    else:
-        adopted, _ = options.adopt(ring.options, channel.receive(messages.Setup).message.options)
-        config = _config(weights, stages, adopted | own)
-        Stage(config, channel, ring.one_gpu).follow()
-
-    return report | {
-        "extensible": config.cache_config.enable_extensible_kv_cache,
-        "blocks": config.cache_config.num_gpu_blocks,
-        "block_size": config.cache_config.block_size,
-        "gpu_bytes": TOTAL,
-        "graph_folder": config.compilation_config.local_cache_dir,
-        "inductor_key": (*aot_compile_hash_factors(config), config.parallel_config.rank),
-        "compiled": compilation_counter.num_graphs_seen,
-        "captured": compilation_counter.num_cudagraph_captured,
-        "replays": Device.replays,
-        "bytes_used": Device.ledger[Device.slot],
-    }
+        answers = list(generator.generate(requests_from_texts(ring.prompts), sampling))
+        answers.sort(key=lambda answer: answer.position)
+        tokens = [answer.completions[0].token_ids for answer in answers]
+        _save(folder / "leader", {"tokens": tokens, "preemptions": generator.executor.preemptions})
 
 
-def _config(weights, stages, given):
-    config = build_config(weights, stages, given)
-    config.device_config.device_type = "cuda"
-    return config
+def _save(path, report):
+    draft = path.with_suffix(f".{threading.get_ident()}")
+    draft.write_bytes(pickle.dumps(report))
+    draft.replace(path)
 
 
-def _observe(report):
-    call = StageWorker.call
+def _observe(path):
+    """A worker is killed at the end, so it saves its report before each frame that it sends."""
+    report = {"calls": {}, "states": [], "sent": [], "waits": Device.waits}
+    call, send = StageWorker.call, StageLoop._send
 
     def noting_call(stage, method, args):
         answer = call(stage, method, args)
@@ -122,10 +75,31 @@ def _observe(report):
             report["sent_in_warm_up"] = {kind for kind, _ in report["sent"]}
             report["measured_blocks"] = answer.num_kv_blocks
             report["warm_up_replays"] = Device.replays
+            report["inductor_key"] = (
+                *aot_compile_hash_factors(stage.config),
+                stage.config.parallel_config.rank,
+            )
             _note_states(stage.runner, report["states"])
         return answer
 
-    StageWorker.call = noting_call
+    def noting_send(loop, message, stage):
+        report["sent"].append((type(message).__name__, threading.current_thread().name))
+        built = loop._worker.config
+        now = {
+            "extensible": built.cache_config.enable_extensible_kv_cache,
+            "blocks": built.cache_config.num_gpu_blocks,
+            "block_size": built.cache_config.block_size,
+            "gpu_bytes": TOTAL,
+            "graph_folder": built.compilation_config.local_cache_dir,
+            "compiled": compilation_counter.num_graphs_seen,
+            "captured": compilation_counter.num_cudagraph_captured,
+            "replays": Device.replays,
+            "bytes_used": Device.ledger[Device.slot],
+        }
+        _save(path, report | now)
+        send(loop, message, stage)
+
+    StageWorker.call, StageLoop._send = noting_call, noting_send
 
 
 def _note_states(runner, noted):

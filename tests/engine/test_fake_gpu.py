@@ -71,17 +71,13 @@ def cramped(llama, cache):
 
 @pytest.fixture(scope="module")
 def sharing(llama, cache):
-    share = {"gpu_memory_utilization": SHARE, "enable_extensible_kv_cache": False}
+    share = {"gpu_memory_utilization": 2 * SHARE}
     return Ring(llama, (3, 3), cache, EAGER | share, one_gpu=True).run()
 
 
 def test_the_base_worker_starts_as_each_stage_with_no_step_from_a_peer(defaults):
     assert [stage["worker"] for stage in defaults] == ["Worker"] * 3
-    assert [stage["sent_in_warm_up"] for stage in defaults] == [
-        {"Setup", "Call"},
-        {"Reply"},
-        {"Reply"},
-    ]
+    assert [stage["sent_in_warm_up"] for stage in defaults] == [{"Reply"}] * 3
 
 
 def test_compiled_stages_that_replay_graphs_give_the_unsplit_tokens(defaults, llama):

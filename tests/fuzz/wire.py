@@ -28,17 +28,13 @@ from vllm.sampling_params import SamplingParams
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.kv_cache_interface import AttentionSpec
 
-# Senders and receivers in a ring of three, which between them may pass every message.
-ROUTES = ((0, 1), (2, 0))
-
 
 def message(data):
-    for sender, receiving in ROUTES:
-        with suppress(m.ProtocolError):
-            decoded = m.decode(data, sender, receiving, 3)
-            m.decode(b"".join(m.encode(decoded)), sender, receiving, 3)
-            unpack(decoded)
-            return True
+    with suppress(m.ProtocolError):
+        decoded = m.decode(data)
+        m.decode(b"".join(m.encode(decoded)))
+        unpack(decoded)
+        return True
     return False
 
 
@@ -118,14 +114,14 @@ def examples():
     sent = [
         step,
         m.Result(1, ["a"], [[3]], logprobs, {"a": logprobs}, {"a": array}, times, [[4]]),
-        m.Hello("1", "whole", None, None, 2, (1, 1), None, "a", "b", None, {"c": "d"}, {}, False),
-        m.Plan((1, 1, 1)),
-        m.Setup({"dtype": "float32"}, 2),
+        m.Hello([m.Offer("1", "whole", None, None, 2, None, None, "a", "b", None, {}, {}, False)]),
+        m.Plan(7, (m.Stage("a", 1), m.Stage("b", 2))),
+        m.Call("configure", values.pack(({"dtype": "float32"}, 2, {}))),
         m.Call("initialize_from_config", values.pack(([{"layer": spec}], AttentionSpec))),
         m.Reply(values.pack([1, "a", None, torch.float32])),
         m.Report("host", "device", 1, 2, 3),
         m.Abort("rank 1 failed", "left", 1),
-        m.Ready(),
+        m.Ready(7),
         m.Finish(),
     ]
     roster = [Peer("ab" * 32, ("10.0.0.1:4000",), "https://relay.example.org")]

@@ -1,36 +1,33 @@
-"""Runs a ring of two emulated stages, each a thread, and prints what its steps were like."""
+"""Runs a ring of two emulated stages, and prints what its steps were like."""
 
 import json
 import os
 import sys
-import threading
 
 from p2p.data.prompts import requests_from_texts
-from p2p.engine import environment
-from p2p.machine.devices import Share
-from p2p.node import rank
+from p2p.engine import environment, launch
 from p2p.settings import Settings
 
 WIDTH = 64
 
 
 def watch(generator, texts, tokens, depth=None):
-    ring, steps = generator.ring, []
+    ring, steps = generator.executor, []
     ring.pacer.fixed_depth = depth
-    run, sent_before = ring.stage.run, ring.meter.sent_bytes[0]
+    run, sent_before = ring.ring.send, ring.meter.sent_bytes[0]
 
-    def noting_run(step, *arguments):
-        if step.num_tokens:
+    def noting_run(stage, step):
+        if getattr(step, "num_tokens", None):
             size = sum(step.num_tokens.values())
             ahead = {"steps": ring.steps_in_flight, "prompt": ring.prompt_tokens_in_flight}
             steps.append({"tokens": size, "requests": len(step.num_tokens), "ahead": ahead})
-        run(step, *arguments)
+        run(stage, step)
 
-    ring.stage.run = noting_run
+    ring.ring.send = noting_run
     generator.engine.reset_prefix_cache()
     sampling = {"max_tokens": tokens, "ignore_eos": True}
     answers = list(generator.generate(requests_from_texts(texts), sampling))
-    ring.stage.run = run
+    ring.ring.send = run
     return {
         "steps": steps,
         "lengths": [len(answer.completions[0].token_ids) for answer in answers],
@@ -39,29 +36,23 @@ def watch(generator, texts, tokens, depth=None):
     }
 
 
-def main(model, meeting):
+def main(model):
     environment.prepare(0, (1,), None)
     from benchmarks import emulated
-    from p2p.engine import config  # noqa: F401  before two threads race to
-    from p2p.engine.leader import generator  # noqa: F401  before two threads race to
 
     emulated.install(0.005, WIDTH)
     sizes = {"max_num_seqs": 1024, "max_num_batched_tokens": 1024}
-    first, last = (
-        Settings(model=model, rank=number, world_size=2, rendezvous=meeting, **sizes)
-        for number in range(2)
-    )
-    threading.Thread(target=rank.follow, args=(last, Share()), daemon=True).start()
+    settings = Settings(model=model, stages=2, **sizes)
     short = [f"{number} and" for number in range(1024)]
     long = [f"{number}" + " and" * 7000 for number in range(2)]
-    with rank.lead(first, Share()) as engine:
+    with launch.lead(launch.generator, settings) as engine:
         runs = {
             "paced": watch(engine, short, 6),
             "fixed": watch(engine, short[:120], 12, depth=6),
             "lockstep": watch(engine, short[:120], 3, depth=1),
             "long": watch(engine, long, 1, depth=48),
         }
-        print(json.dumps(runs | {"meter": vars(engine.ring.meter)}), flush=True)
+        print(json.dumps(runs | {"meter": vars(engine.executor.meter)}), flush=True)
     os._exit(0)
 
 

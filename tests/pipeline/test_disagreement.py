@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from importlib.metadata import version
 
 import pytest
 from safetensors.numpy import load_file, save_file
@@ -97,12 +98,12 @@ def test_another_checkpoint_dtype(ranks, shards, model):
     ("patch", "words"),
     [
         (
-            "from p2p.ring import messages as m; m.PROTOCOL_VERSION = 99; m._VERSION = b'\\0c'",
-            ["protocol version", f"rank 0 has {PROTOCOL_VERSION}", "rank 1 has 99"],
+            "from p2p.protocol import messages; messages.PROTOCOL_VERSION = 99",
+            ["protocol version", f"{PROTOCOL_VERSION}", "99"],
         ),
         (
-            "from p2p.pipeline import convening; convening.version = lambda _: '0.1.2'",
-            ["vLLM version", "rank 0 has 0.35.0", "rank 1 has 0.1.2"],
+            "from p2p.node import holding; holding.version = lambda _: '0.1.2'",
+            ["vLLM version", f"rank 0 has {version('vllm')}", "rank 1 has 0.1.2"],
         ),
     ],
 )

@@ -9,13 +9,11 @@ from p2p.planning.pacing import max_prompt_tokens_in_flight
 from tests.pipeline.emulated_ring import WIDTH
 from tests.support.ranks import Ranks
 
-pytestmark = pytest.mark.slow
-
 
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory, smol):
     with Ranks(tmp_path_factory.mktemp("emulated")) as ranks:
-        ring = ranks.start(smol, ranks.folder / "meeting", script="tests/pipeline/emulated_ring.py")
+        ring = ranks.start(smol, script="tests/pipeline/emulated_ring.py")
         return json.loads(ring.succeeds().printed)
 
 

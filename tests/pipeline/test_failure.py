@@ -1,6 +1,7 @@
 """When a run fails for good, every rank says why and exits non-zero, and leaves no process."""
 
 import os
+import re
 import shutil
 import signal
 import time
@@ -9,19 +10,12 @@ import psutil
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from tests.support.ranks import EXACT
+from tests.support.ranks import EXACT, is_running
 
 NOTICED_WITHIN_S = 15
 QUICK = {"id": "quick", "prompt": "the rain", "max_tokens": 2}
 ENDLESS = [QUICK, *({"prompt": f"{n}", "max_tokens": 500, "ignore_eos": True} for n in range(400))]
 SLOWLY = ["--max-num-seqs", 4]
-
-
-def is_running(process):
-    try:
-        return process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
 
 
 def assert_all_end(processes):
@@ -76,23 +70,17 @@ def test_ctrl_c_ends_every_stage_and_keeps_finished_rows(ranks, model):
 def test_sigkill_to_the_first_process_ends_its_children(ranks, model, under_uv):
     prefix = ["uv", "run", "--no-project"] if under_uv else []
     run = ranks.start("--model", model("llama"), "--stages", 3, prefix=prefix)
-    run.wait_for("[rank 2] loading layers")
+    run.child("worker-2")
     children = psutil.Process(run.process.pid).children(recursive=True)
-    assert len(children) >= 2 + under_uv
+    assert len(children) >= 5 + under_uv
     run.process.kill()
     assert_all_end(children)
 
 
-def test_a_local_stage_that_is_killed_is_named(ranks, model):
+def test_a_worker_that_is_killed_before_the_ring_has_run_ends_the_run(ranks, model):
     run = ranks.start("--model", model("llama"), "--stages", 2)
-    run.wait_for("[rank 1] loading layers")
-    [child] = [
-        process
-        for process in psutil.Process(run.process.pid).children()
-        if "p2p.node.child" in process.cmdline()
-    ]
-    child.kill()
-    assert "rank 1 was killed" in run.fails(NOTICED_WITHIN_S)
+    run.child("worker-1").kill()
+    assert "rank 1's worker was killed" in run.fails(NOTICED_WITHIN_S)
 
 
 @pytest.mark.parametrize(
@@ -115,6 +103,18 @@ def test_nan_is_an_error_that_names_the_stage_and_stores_nothing(
     for rank in ranks.ring([*source, *EXACT, *ranks.files([QUICK])], *[source] * (stages - 1)):
         assert f"rank {culprit} produced NaN" in rank.fails()
     assert ranks.results() == []
+
+
+@pytest.mark.parametrize("title", ["node", "forks"])
+def test_the_run_ends_with_a_reason_if_the_leaders_node_or_fork_server_is_killed(
+    ranks, model, title
+):
+    run = ranks.start("--model", model("llama"), "--stages", 2, *SLOWLY, *ranks.files(ENDLESS))
+    run.wait_until(ranks.results)
+    children = psutil.Process(run.process.pid).children(recursive=True)
+    run.child(title).kill()
+    assert re.search("node was killed|that starts them has ended", run.fails(NOTICED_WITHIN_S))
+    assert_all_end(children)
 
 
 def test_too_little_memory_names_the_stage_and_what_to_lower(ranks, model):

@@ -10,7 +10,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from tests.support import checkpoints, reference
-from tests.support.ranks import EXACT, ROOT, Ranks
+from tests.support.ranks import EXACT, Ranks
 from tests.support.serving import Server, eventually
 
 FAULTY = ["--engine-arg", 'logits_processors=["tests.support.faulty:Faulty"]']
@@ -70,7 +70,6 @@ def test_rows_past_the_runners_limits_get_errors_and_rows_at_them_get_answers(ra
     assert [bool(result.get("error")) for result in results[len(refused) :]] == [False] * 8
 
 
-@pytest.mark.slow
 def test_a_row_that_kills_a_local_stage_gets_an_error_and_the_run_goes_on(ranks, model):
     """Its two samples fail together, and the restarts that it cost are not held against rank 1."""
     rows = [{"prompt": prompt, "max_tokens": TOKENS} for prompt in PROMPTS]
@@ -79,10 +78,8 @@ def test_a_row_that_kills_a_local_stage_gets_an_error_and_the_run_goes_on(ranks,
     early = killer | {"extra_args": {"fault": "raise"}}
     flags = ["--stages", 2, "--max-num-seqs", 6, *FAULTY, *EXACT]
     files = ranks.files([*rows, late, *rows, early])
-    run = ranks.start(
-        "--model", model("llama"), *flags, *files, prefix=["env", f"PYTHONPATH={ROOT}"]
-    )
-    assert run.succeeds().log.count("starting rank 1 again") == 4
+    run = ranks.start("--model", model("llama"), *flags, *files)
+    assert run.succeeds().log.count("the ring has formed again") == 4
     assert "preempted" not in run.log
     results = [result for result in ranks.results() if not result.get("error")]
     exact = [reference.greedy(model("llama"), prompt, TOKENS) for prompt in PROMPTS]
@@ -107,11 +104,10 @@ class Ring:
 
     def start(self, rank, *flags):
         meeting = {"RANK": rank, "WORLD_SIZE": 2, "P2P_RENDEZVOUS": self._ranks.folder / "meeting"}
-        common = ["--model", self.model, "--dtype", "float32", "--silence-timeout", 2, *FAULTY]
+        common = ["--model", self.model, "--dtype", "float32", *FAULTY]
         if rank:
             return self._ranks.start(*common, *flags, env=meeting)
-        variables = meeting | {"PYTHONPATH": ROOT}
-        return self._ranks.start("serve", *common, *flags, env=variables, script=None)
+        return self._ranks.start("serve", *common, *flags, env=meeting, script=None)
 
     def _supervise(self):
         while not self.is_over.wait(0.05):
@@ -150,7 +146,6 @@ def fuse(folder, times):
     return str(folder)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "extra",
     [
@@ -168,7 +163,6 @@ def test_a_server_answers_400_to_what_a_stage_could_not_run(ring, extra):
     assert ring.deaths == 0
 
 
-@pytest.mark.slow
 def test_a_request_that_kills_a_stage_twice_gets_400_and_the_others_are_exact(ring):
     streams = [ring.stream(prompt) for prompt in PROMPTS]
     extra = {"vllm_xargs": {"fault": "SIGKILL", "position": 5}, "ignore_eos": True}
@@ -176,10 +170,9 @@ def test_a_request_that_kills_a_stage_twice_gets_400_and_the_others_are_exact(ri
         ring.server.client.completions.create(model=ring.server.model, prompt="a", extra_body=extra)
     assert any(stream.is_open for stream in streams)
     assert [stream.whole() for stream in streams] == [ring.exact(prompt) for prompt in PROMPTS]
-    assert ring.deaths == 2
+    assert ring.deaths == 0
 
 
-@pytest.mark.slow
 def test_a_link_that_fails_twice_in_one_requests_step_does_not_fail_it(ring, tmp_path):
     stream = ring.stream(PROMPTS[0], fault="SIGSTOP", fuse=fuse(tmp_path, 2))
     losses = ring.first.log.count("rank 1 is gone")
@@ -190,14 +183,12 @@ def test_a_link_that_fails_twice_in_one_requests_step_does_not_fail_it(ring, tmp
     assert ring.deaths == 0
 
 
-@pytest.mark.slow
 def test_a_stage_that_is_stopped_twice_in_one_requests_step_does_not_fail_it(ring, tmp_path):
     stream = ring.stream(PROMPTS[0], fault="SIGTERM", fuse=fuse(tmp_path, 2))
     assert stream.whole() == ring.exact(PROMPTS[0])
     assert ring.deaths == 2
 
 
-@pytest.mark.slow
 def test_the_ring_goes_on_with_a_replacements_smaller_cache_if_one_request_fits(ring, tmp_path):
     def kv_bytes():
         return ring.server.status()["stages"][1]["kv_bytes"]
@@ -220,3 +211,19 @@ def test_the_ring_goes_on_with_a_replacements_smaller_cache_if_one_request_fits(
     eventually(lambda: kv_bytes() == whole, 60)
     assert ring.stream(prompts[0]).whole() == ring.exact(prompts[0])
     assert ring.first.log.count("loading layers") == 1
+
+
+@pytest.mark.parametrize("victim", ["worker-0", "worker-1", "node 1"])
+def test_open_streams_go_on_exactly_after_a_kill(ring, victim):
+    ring.server.stream(PROMPTS[0], 1).whole()
+    holder = ring.first if victim == "worker-0" else ring.last
+    process = ring.last.process if victim == "node 1" else holder.child(victim)
+    recoveries = ring.server.status()["recoveries"]
+    streams = [ring.server.stream(prompt, 200) for prompt in PROMPTS]
+    eventually(lambda: all(stream.token_ids for stream in streams))
+    process.kill()
+    assert all(stream.is_open for stream in streams)
+    disturbed = [stream.whole() for stream in streams]
+    assert disturbed == [ring.server.stream(prompt, 200).whole() for prompt in PROMPTS]
+    assert ring.deaths == (victim == "node 1")
+    eventually(lambda: ring.server.status()["recoveries"] == recoveries + 1, 5)

@@ -2,7 +2,6 @@
 
 import signal
 
-import psutil
 import pytest
 
 from tests.support import reference
@@ -54,15 +53,14 @@ def test_ctrl_c_ends_the_stages_that_wait_for_a_lost_one(ranks, model):
     assert "rank 0 was interrupted" in middle.fails(15)
 
 
-@pytest.mark.slow
-def test_a_local_stage_that_is_killed_is_started_again_while_guesses_are_in_flight(ranks, model):
+def test_local_workers_that_are_killed_are_started_again_with_drafts_in_flight(ranks, model):
     flags = ["--stages", 2, "--speculate", "ngram", *EXACT, *SLOWLY, *ranks.files(ROWS)]
     run = ranks.start("--model", model("llama"), *flags)
     run.wait_until(ranks.results)
-    children = psutil.Process(run.process.pid).children()
-    [child] = [each for each in children if "p2p.node.child" in each.cmdline()]
-    child.kill()
-    assert "the ring has formed again" in run.succeeds().log
+    for stage in (1, 0):
+        run.child(f"worker-{stage}").kill()
+        run.wait_until(lambda stage=stage: run.log.count("has formed again") == 2 - stage)
+    run.succeeds()
     assert_undisturbed(ranks, model("llama"))
 
 

@@ -1,20 +1,16 @@
 """A stage on several workers gives the unsplit model's tokens, whatever its neighbours have."""
 
-import os
-import queue
 import re
 import signal
 import subprocess
 import sys
 import time
 
-import psutil
 import pytest
-from p2p.engine.stage.worker_processes import WorkerProcesses
 
 from tests.pipeline.test_exact import PROMPTS, ROWS, SMALL_STEPS, TOKENS
 from tests.support import reference
-from tests.support.ranks import EXACT
+from tests.support.ranks import EXACT, is_running
 
 TWO = ["--tensor-parallel-size", 2]
 
@@ -30,7 +26,8 @@ def tokens(ranks):
 @pytest.mark.slow
 def test_one_worker_feeds_two_and_two_feed_one(ranks, model):
     """With sliding windows, whose layers vLLM groups by page size. Midway the last stage is
-    replaced, and both of the middle one's workers must free their three slots."""
+    replaced, and both of the middle one's workers must free their three slots. Then one of
+    those is killed."""
     folder = model("gemma3")
     source = ["--model", folder, "--layers", "2,2,2"]
     few = ["--max-num-batched-tokens", 48, "--max-num-seqs", 3]
@@ -40,10 +37,12 @@ def test_one_worker_feeds_two_and_two_feed_one(ranks, model):
     first.wait_until(ranks.results)
     last.stop()
     last = ranks.start(*source, env=meeting | {"RANK": 2})
+    first.wait_for("the ring has formed again")
+    middle.child("worker-1.1").kill()
     for rank in first, middle, last:
         rank.succeeds()
-    assert "the ring has formed again" in middle.log
-    assert middle.log.count("loading layers") == 1
+    assert "rank 1's tensor-parallel worker 1 was killed" in first.log
+    assert middle.log.count("loading layers") == 2
     assert tokens(ranks) == exact(folder) * 3
 
 
@@ -61,7 +60,7 @@ def test_two_workers_embed_and_two_sample_and_draft(ranks, model):
     assert tokens(ranks)[: len(ROWS)] == exact(folder)
     assert [len(ids) for ids in tokens(ranks)[len(ROWS) : -1]] == [TOKENS] * 2
     assert ranks.results()[-1]["completion"] in ("north", "south")
-    assert int(re.search(r"(\d+) of \d+ guessed tokens were right", first.log)[1]) > 0
+    assert int(re.search(r"(\d+) of \d+ draft tokens were right", first.log)[1]) > 0
 
 
 @pytest.mark.slow
@@ -77,70 +76,10 @@ def test_a_size_that_does_not_divide_the_heads_is_refused_before_stages_meet(ran
     assert "9 attention heads and 3 KV heads. Use 1, 3 or 9." in error
 
 
-A_STAGE = """
-import os, signal, sys
-from p2p.engine.stage.worker_processes import WorkerProcesses, end_this_process
-WorkerProcesses(0, end_this_process).add(b"")
-print(flush=True)
-input()
-"""
-
-
-@pytest.mark.parametrize(
-    "end",
-    [
-        "os.kill(os.getpid(), signal.SIGKILL)",
-        "os._exit(1)",
-        "os.execv(sys.executable, [sys.executable, '-c', 'input()'])",
-    ],
-)
-def test_a_worker_that_cannot_even_run_ends_with_its_stage(end):
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen([sys.executable, "-c", A_STAGE + end], **pipes) as stage:
-        stage.stdout.readline()
-        [worker] = psutil.Process(stage.pid).children()
-        try:
-            worker.suspend()
-            os.write(stage.stdin.fileno(), b"\n")
-            deadline = time.monotonic() + 10
-            while is_alive(worker) and time.monotonic() < deadline:
-                time.sleep(0.01)
-            assert not is_alive(worker)
-        finally:
-            stage.kill()
-            if is_alive(worker):
-                worker.kill()
-
-
-def is_alive(process):
-    try:
-        return process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
-
-
-def test_a_killed_worker_is_named_once_and_takes_the_others_along():
-    losses = queue.SimpleQueue()
-    before = set(psutil.Process().children())
-    workers = WorkerProcesses(3, losses.put)
-    try:
-        workers.add(b"")
-        [first] = set(psutil.Process().children()) - before
-        workers.add(b"")
-        [second] = set(psutil.Process().children()) - before - {first}
-        second.send_signal(signal.SIGKILL)
-        assert "rank 3's tensor-parallel worker 2 was killed" in str(losses.get(timeout=10))
-        workers.wait()
-        assert not is_alive(first)
-        assert losses.empty()
-    finally:
-        workers.kill()
-
-
 A_FAILED_RANK = """
 import sys, threading, time
 from concurrent.futures import ThreadPoolExecutor
-from p2p.pipeline import process
+from p2p.node import exits
 
 class WaitsForTheDevice:
     def __del__(self, sleep=time.sleep):
@@ -152,7 +91,7 @@ def main():
     held = {held}
     return 3
 
-process.run(main)
+exits.run(main)
 """
 
 
@@ -171,11 +110,10 @@ def test_a_stage_that_waits_for_its_worker_in_a_collective_ends_on_sigterm(ranks
     rows = [{"prompt": "a", "max_tokens": n, "ignore_eos": True} for n in (1, *[500] * 20)]
     first, last = ranks.ring([*source, "--max-num-seqs", 2, *ranks.files(rows)], source + TWO)
     first.wait_until(ranks.results)
-    children = psutil.Process(last.process.pid).children()
-    [worker] = [each for each in children if "p2p.engine.stage.worker_main" in each.cmdline()]
+    worker = last.child("worker-1.1")
     worker.suspend()
     time.sleep(1)
     last.process.terminate()
     assert last.process.wait(30) == 128 + signal.SIGTERM
     assert "rank 1 was interrupted" in first.fails(30)
-    assert not is_alive(worker)
+    assert not is_running(worker)

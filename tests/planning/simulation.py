@@ -19,7 +19,6 @@ class Hardware:
     bits_per_s: float
     token_bytes: int
     host: tuple[float, float, float] = (3e-4, 1e-6, 3e-5)
-    host_overlaps: bool = True
     noise: float = 0.0
     copy_s: float = 0.0  # for a byte, at a link's ends: it delays a message, but not the next one
 
@@ -30,7 +29,7 @@ def gpus(stages, rtt_s=0.1, bits_per_s=1e9):
 
 def cpus(rtt_s=0.1, bits_per_s=1e8):
     stages = [(0.009, 2.6e-4, 2.2e-4), (0.010, 2e-4, 3e-4)]
-    return Hardware(stages, rtt_s, bits_per_s, 2304, host_overlaps=False, noise=0.08)
+    return Hardware(stages, rtt_s, bits_per_s, 2304, noise=0.08)
 
 
 @dataclass
@@ -55,7 +54,6 @@ class Simulation:
         self.hardware, self.places = hardware, places
         count = len(hardware.stages)
         self.pacer = Pacer(count, fixed_depth)
-        self.pacer.host_overlaps = hardware.host_overlaps
         self.pacer.expect(count * hardware.rtt_s / 2)
         self.now = 0.0
         self.trips = []
@@ -120,8 +118,6 @@ class Simulation:
             busy_s += self.draft_s + self.stalls.get(len(self.trips), 0) if rank == last else 0
             done = self._stage_free[rank] = max(arrived, self._stage_free[rank]) + busy_s
             times.append(StageTime(busy_s, done - arrived, arrived + self._clocks[rank], size))
-            if rank == 0 and not hardware.host_overlaps:
-                self.now = done
             size = 16 * work.sampled if rank == last else hardware.token_bytes * work.tokens
             sending_s = 8 * size / hardware.bits_per_s
             self._link_free[rank] = max(done, self._link_free[rank]) + sending_s

@@ -6,9 +6,9 @@ from msgspec.structs import replace
 from p2p.errors import P2PError
 from p2p.protocol import options
 from p2p.protocol.handshake import Disagreement, agree, comparable_config
-from p2p.protocol.messages import Hello, ProtocolError
+from p2p.protocol.messages import Offer, ProtocolError
 
-WHOLE = Hello("1", "whole", None, None, 6, (3, 3), None, "float32", "abc", None, {}, {}, False)
+WHOLE = Offer("1", "whole", None, None, 6, (3, 3), None, "float32", "abc", None, {}, {}, False)
 SHARD_1 = replace(WHOLE, kind="shard", index=1, count=2, split=(2, 4))
 
 
@@ -56,7 +56,7 @@ def test_configs_compare_by_what_they_compute():
 
 def test_a_follower_keeps_its_own_devices_options_and_takes_the_rest():
     own = {"dtype": "auto", "seed": 3, "enforce_eager": True}
-    adopted, notes = options.adopt(own, {"dtype": "float32"})
+    adopted, notes = (f(own, {"dtype": "float32"}) for f in (options.adopt, options.overruled))
     assert adopted == {"dtype": "float32", "enforce_eager": True}
     assert notes == ["using rank 0's seed (the default), not this rank's (3)"]
 
@@ -78,7 +78,7 @@ def test_each_stage_keeps_its_own_tensor_parallel_size():
     own = {"tensor_parallel_size": 4}
     options.check_options(own, stages=2)
     assert options.matched(own) == {}
-    assert options.adopt(own, {}) == (own, [])
+    assert options.adopt(own, {}) == own
 
 
 @pytest.mark.parametrize(

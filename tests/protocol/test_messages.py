@@ -8,11 +8,8 @@ from p2p.protocol.messages import (
     Abort,
     Array,
     Call,
-    Finish,
     Plan,
     ProtocolError,
-    Reply,
-    Result,
     RunningRequests,
     StageTime,
     Step,
@@ -40,44 +37,25 @@ def frame(message):
 
 
 def test_a_step_arrives_as_it_was_sent():
-    assert decode(memoryview(frame(STEP)), 0, 1, 2) == STEP
+    assert decode(memoryview(frame(STEP))) == STEP
 
 
-@pytest.mark.parametrize(
-    ("message", "sender", "receiver"),
-    [
-        (STEP, 2, 1),
-        (STEP, 0, 2),
-        (Result(1, [], [], None, {}, {}, []), 1, 0),
-        (Call("load", b""), 1, 2),
-        (Plan((1, 2, 3)), 2, 0),
-        (Reply(b""), 1, 2),
-        (Finish(), 1, 0),
-    ],
-)
-def test_a_message_from_a_rank_that_has_no_business_sending_it_is_refused(
-    message, sender, receiver
-):
-    with pytest.raises(ProtocolError, match=f"rank {sender} may not send"):
-        decode(frame(message), sender, receiver, 3)
-
-
-@pytest.mark.parametrize("bad", [Call("save_sharded_state", b""), Plan((-1,)), Abort(3)])
+@pytest.mark.parametrize("bad", [Call("save_sharded_state", b""), Plan(-1, ()), Abort(3)])
 def test_a_call_off_the_list_or_a_value_out_of_range_is_refused(bad):
-    with pytest.raises(ProtocolError, match="rank 0 sent rank 1 a bad message"):
-        decode(frame(bad), 0, 1, 2)
+    with pytest.raises(ProtocolError, match="a bad message"):
+        decode(frame(bad))
 
 
 def test_a_pickle_is_only_a_bad_message():
     with pytest.raises(ProtocolError, match="bad message"):
-        decode(frame(STEP)[:2] + pickle.dumps(print), 0, 1, 2)
+        decode(frame(STEP)[:13] + pickle.dumps(print))
 
 
 def test_every_truncation_is_refused():
     whole = frame(STEP)
     for length in range(len(whole)):
         with pytest.raises(ProtocolError):
-            decode(whole[:length], 0, 1, 2)
+            decode(whole[:length])
 
 
 @given(st.integers(0, len(frame(STEP)) - 1), st.binary(min_size=1, max_size=6))
@@ -85,8 +63,8 @@ def test_a_garbled_frame_is_refused_or_is_still_a_well_formed_message(position, 
     garbled = bytearray(frame(STEP))
     garbled[position : position + len(noise)] = noise
     try:
-        message = decode(garbled, 0, 1, 2)
+        message = decode(garbled)
     except ProtocolError as error:
-        assert "rank 0" in str(error)
+        assert "message" in str(error)
     else:
-        assert decode(frame(message), 0, 1, 2) == message
+        assert decode(frame(message)) == message

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from p2p.errors import P2PError
-from p2p.node.draft_model import find_drafter
+from p2p.node.draft_model import find_draft_model
 from p2p.protocol import speculation
 from p2p.settings import Settings
 
@@ -77,7 +77,7 @@ def folder_with(path, config, *files):
 def test_ranks_agree_on_a_draft_model_by_its_config_and_only_the_last_needs_weights(tmp_path):
     def found(name, config, *files, last=False, **more):
         model = folder_with(tmp_path / name, config, *files)
-        return find_drafter(Settings(draft_model=model, **more), last).to_match
+        return find_draft_model(Settings(draft_model=model, **more), last).to_match
 
     config = json.dumps({"hidden_size": 8})
     first = found("here", "\ufeff" + config, draft_tokens=3)

@@ -18,7 +18,7 @@ from tests.support import checkpoints, reference
 from tests.support.ranks import Ranks
 from tests.support.serving import Server, eventually
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.system
 
 SHARED = "the rain in late autumn fell on stone roads and no one had seen such a season " * 2
 PROMPTS = [SHARED + ending for ending in ("before", "again", "on stone", "in late autumn")]
@@ -137,6 +137,10 @@ def test_streams_pause_for_a_killed_stage_and_go_on_when_it_starts_on_another_ho
 
     ring.replace(victim)
     ring.assert_right(streams)
+    assert (
+        f"rank {3 - victim} is gone"
+        not in ring.stages[0].log.rpartition(f"rank {victim} is gone")[2]
+    )
     assert seeded.whole() == undisturbed
     assert ring.loads() == [1, 1, 1]
     eventually(lambda: ring.server.status()["recoveries"] == recoveries + 1, 5)
@@ -185,16 +189,13 @@ def test_a_stopped_stage_is_missed_at_once_and_new_requests_are_told_why(ring, t
     assert ring.loads() == [1, 1, 1]
 
 
-@pytest.mark.parametrize("how", ["soft", "hard"])
-def test_a_stage_whose_compute_freezes_is_named_though_its_link_lives(ring, how):
+@pytest.mark.parametrize(("how", "rank"), [("soft", 0), ("hard", 2)])
+def test_a_worker_that_freezes_is_named_and_replaced_by_its_node(ring, how, rank):
     streams = ring.streams()
-    ring.freezer(2).write_text(how)
-    assert "rank 2 is stuck" in ring.wait_until_broken(STEP_S + 10)["reason"]
-    if how == "soft":
-        assert "--step-timeout" in ring.stages[2].fails()
-    ring.freezer(2).unlink()
-    ring.replace(2)
+    ring.freezer(rank).write_text(how)
+    assert f"rank {rank} is stuck" in ring.wait_until_broken(STEP_S + 10)["reason"]
     ring.assert_right(streams)
+    assert ring.stages[rank].process.poll() is None
 
 
 def test_the_others_wait_for_a_new_rank_0_and_keep_their_weights(ring):
@@ -203,9 +204,10 @@ def test_the_others_wait_for_a_new_rank_0_and_keep_their_weights(ring):
     assert all(stream.wait().error for stream in streams)
     for stage in ring.stages[1:]:
         stage.wait_for("rank 0 is gone")
+    loads = ring.loads()
     ring.replace(0, env={"SLURM_JOB_ID": 7})
     ring.assert_right(ring.streams())
-    assert ring.loads() == [1, 1, 1]
+    assert ring.loads() == [1, *loads[1:]]
 
 
 def test_under_slurm_sigterm_leaves_them_waiting_and_they_load_again_for_other_settings(ring):
@@ -216,9 +218,10 @@ def test_under_slurm_sigterm_leaves_them_waiting_and_they_load_again_for_other_s
     assert ring.stages[0].process.wait(30) == 128 + signal.SIGTERM
     for stage in ring.stages[1:]:
         stage.wait_for("requeued")
+    loads = ring.loads()
     ring.replace(0, "--max-model-len", 256)
     ring.assert_right(ring.streams())
-    assert ring.loads() == [1, 2, 2]
+    assert ring.loads() == [1, loads[1] + 1, loads[2] + 1]
 
 
 def test_ctrl_c_lets_open_streams_finish_and_then_ends_every_rank(ring):

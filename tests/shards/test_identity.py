@@ -3,16 +3,15 @@
 import json
 import shutil
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 from huggingface_hub import constants
 from safetensors.numpy import save_file
 
 from p2p.machine.devices import Share
-from p2p.node import convening
-from p2p.node.draft_model import Drafter
+from p2p.node.holding import Holding
 from p2p.protocol.handshake import Disagreement, agree
+from p2p.settings import Settings
 from p2p.shards.locate import locate
 from tests.shards.weights import contents, read_stage, save_model, tensors_for
 from tests.support.checkpoints import build_prime_shards
@@ -36,9 +35,8 @@ def without_digest(folder):
 
 def meet(*models):
     """The split that stages with these models agree on."""
-    settings = SimpleNamespace(engine_options={})
-    sources = [locate(str(model), rank, len(models)) for rank, model in enumerate(models)]
-    return agree([convening.hello(settings, source, Drafter(None), Share()) for source in sources])
+    each = (Settings(model=str(m), rank=r, world_size=len(models)) for r, m in enumerate(models))
+    return agree([Holding(settings, Share()).offer for settings in each])
 
 
 def test_a_fine_tune_of_one_tensor_does_not_join_its_base_whoever_else_is_there(shard):

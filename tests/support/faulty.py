@@ -1,13 +1,15 @@
 """A logits processor with faults that a request sets off, as one in a plugin or a kernel would be.
 
-A request's extra arguments name the `fault` (a signal to the last stage, or "raise") and, if it is
+A request's extra arguments name the `fault` (SIGKILL to the last worker, another signal to its
+node, or "raise") and, if it is
 not to come at once, the `position`. With a `fuse` folder, each time uses up one of its files.
 """
 
-import os
 import signal
+import time
 from pathlib import Path
 
+import psutil
 from vllm.v1.worker.gpu.sample.logits_processor import LogitsProcessor
 
 
@@ -25,7 +27,11 @@ class Faulty(LogitsProcessor):
             if "fault" in asked and position >= asked.get("position", 0) and _burn(asked):
                 if asked["fault"] == "raise":
                     raise IndexError("a fault in a plugin")
-                os.kill(os.getpid(), signal.Signals[asked["fault"]])
+                worker, number = psutil.Process(), signal.Signals[asked["fault"]]
+                (worker if number == signal.SIGKILL else worker.parent().parent()).send_signal(
+                    number
+                )
+                time.sleep(0.5)
         return logits
 
 

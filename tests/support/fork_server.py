@@ -4,6 +4,7 @@ Started by `forks`, as `python -m tests.support.fork_server SOCKET_FD`.
 """
 
 import atexit
+import ctypes
 import gc
 import importlib
 import json
@@ -18,7 +19,6 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 from p2p.engine import environment
-from p2p.node.exits import die_with_parent
 
 # None of the links' modules: iroh's threads would not survive a fork.
 PRELOADED = (
@@ -31,9 +31,16 @@ PRELOADED = (
     "transformers.generation.utils",
     "compressed_tensors",
     "numba",
-    "pydantic_settings",
+    "p2p.engine.stage.loop",
+    "p2p.cpu.worker",
 )
 _LONGEST_REQUEST = 1 << 20
+
+
+def die_with_parent(parent):
+    ctypes.CDLL(None).prctl(1, signal.SIGKILL)
+    if os.getppid() != parent:
+        os._exit(1)
 
 
 def preload():

@@ -1,6 +1,6 @@
 """`p2p ...` on an emulated host, with the faults that a test cannot cause from outside.
 
-HOST_NAMESPACE is the host, and CLOCK_OFFSET_S sets its clocks off. While the file FREEZE exists,
+HOST_NAMESPACE is the host, and CLOCK_OFFSET_S sets its clocks off. Once the file FREEZE exists,
 the next step never ends; if that file says `hard`, it keeps Python's lock too.
 """
 
@@ -20,22 +20,19 @@ def shift_clocks(offset_s):
 
 
 def freeze_on(flag):
-    prepare = environment.prepare
+    environment.prepare(0, (), None)
+    from p2p.engine.stage.worker import StageWorker
 
-    def prepare_and_patch(*arguments):
-        prepare(*arguments)
-        from p2p.engine.stage.worker import StageWorker
+    start = StageWorker.start
 
-        start = StageWorker.start
+    def start_or_freeze(*step):
+        if flag.exists():
+            how = flag.read_text()
+            flag.unlink()
+            (ctypes.PyDLL if how == "hard" else ctypes.CDLL)(None).sleep(3600)
+        return start(*step)
 
-        def start_or_freeze(*step):
-            if flag.exists():
-                (ctypes.PyDLL if flag.read_text() == "hard" else ctypes.CDLL)(None).sleep(3600)
-            return start(*step)
-
-        StageWorker.start = start_or_freeze
-
-    environment.prepare = prepare_and_patch
+    StageWorker.start = start_or_freeze
 
 
 if __name__ == "__main__":

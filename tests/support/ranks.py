@@ -5,13 +5,15 @@ import os
 import subprocess
 import sys
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
+
+import psutil
 
 from tests.support.forks import ForkServer
 
 ROOT = Path(__file__).parents[2]
-PATIENCE_S = 300
+PATIENCE_S = int(os.environ.get("PATIENCE", 300))
 EXACT = ["--dtype", "float32", "--temperature", "0"]
 
 # Libraries read these as they are imported, which in a fork has already happened.
@@ -97,10 +99,28 @@ class Rank:
         assert "Traceback" not in self.log
         return self.log[self.log.rindex("error: ") :]
 
+    def child(self, title):
+        """Its process of that title, such as worker-1, once there is one."""
+        self.wait_until(lambda: titled(self.process.pid, title))
+        return titled(self.process.pid, title)
+
     def stop(self):
         if self.process.poll() is None:
             self.process.kill()
             self.process.wait()
+
+
+def titled(pid, title):
+    with suppress(psutil.Error):
+        family = psutil.Process(pid).children(recursive=True)
+        return next((each for each in family if each.name() == f"p2p-{title}"), None)
+
+
+def is_running(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
 
 
 def _steers_imports(words, env):
@@ -132,7 +152,7 @@ class Ranks(ExitStack):
         ]
 
     def run(self, stages, source, *rank_0s_arguments):
-        """A whole run that succeeds, like one with `--stages`, whose children would start cold."""
+        """A whole run that succeeds, with a node for each stage."""
         for rank in self.ring([*source, *rank_0s_arguments], *[source] * (stages - 1)):
             rank.succeeds()
 

@@ -18,11 +18,11 @@ from p2p.transport.frames import (
     HEADER,
     MAX_FRAME_BYTES,
     MAX_PIECE_BYTES,
-    deal,
     header,
     pieces,
     room_for,
     size_and_width,
+    stripe,
 )
 from p2p.transport.mesh import CLOSED_CLEANLY
 from p2p.transport.options import LinkError
@@ -42,7 +42,7 @@ def pair(start):
 @given(st.lists(st.integers(1, 1_500_000), max_size=4), st.integers(1, 4))
 def test_a_frames_pieces_put_together_what_was_dealt(sizes, width):
     parts = [memoryview(NOISE)[number : number + size] for number, size in enumerate(sizes)]
-    streams = [io.BytesIO(b"".join(hand)) for hand in deal(parts, sum(sizes), width)]
+    streams = [io.BytesIO(b"".join(hand)) for hand in stripe(parts, sum(sizes), width)]
     assert size_and_width(streams[0].read(HEADER.size), 4) == (sum(sizes), width)
     frame = room_for(sum(sizes))
     for connection, start, end in pieces(len(frame), width):

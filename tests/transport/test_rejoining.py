@@ -1,63 +1,95 @@
-"""A ring that loses a stage forms again, over real links and with no engine."""
+"""Stages that lose one link open it again, over real iroh, and keep the others."""
 
-import time
+import queue
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import pytest
-from p2p.transport.channel import Channel, RingBroken, StageLost
 
-from p2p.protocol.messages import Call, Finish, Plan, encode
 from p2p.transport import meeting
+from p2p.transport.heartbeat import Silence
 from p2p.transport.identity import new_key
+from p2p.transport.mesh import Mesh
 from p2p.transport.options import LinkError, LinkOptions, Listed
-from tests.transport.stages import free_ports, seed_id
+from tests.transport.stages import PATIENCE_S, eventually, free_ports, seed_id
+
+
+class Stage:
+    def __init__(self, options):
+        self.options, self.linked, self.ever_linked = options, set(), []
+        self.frames = queue.SimpleQueue()
+        self.mesh = Mesh(options, self._frame, self._lost, self._link, self.frames.put)
+
+    def seek(self, is_on):
+        self.mesh.loop.call_soon_threadsafe(self.mesh.seek, is_on)
+
+    def _frame(self, rank, frame):
+        self.frames.put((rank, bytes(frame)))
+
+    def _link(self, rank, _id):
+        self.linked.add(rank)
+        self.ever_linked.append(rank)
+
+    def _lost(self, rank, _reason):
+        self.linked.remove(rank)
 
 
 class Ring(ExitStack):
-    """Each stage knows the next by its id and the address that it had at first."""
+    """Each stage knows the next by its id and the address that it had at first, or by a folder."""
 
-    def __init__(self, size, **options):
+    def __init__(self, size, folder=None):
         super().__init__()
-        self._options = {"relay": "off", "rejoin_timeout_s": 60} | options
-        self.ports = free_ports(size)
-        self._threads = self.enter_context(ThreadPoolExecutor(size))
-        self.stages = [self.open(rank, port) for rank, port in enumerate(self.ports)]
-        self.join()
+        self.ports, self._folder = free_ports(size), folder
+        self._threads = self.enter_context(ThreadPoolExecutor(size + 2))
+        self.stages = [None] * size
+        for rank, port in enumerate(self.ports):
+            self.start(rank, port)
+        self.assert_whole()
 
     def open(self, rank, port=0, **changes):
         size = len(self.ports)
         after = (rank + 1) % size
         peer = f"{seed_id(after)}@127.0.0.1:{self.ports[after]}"
-        fields = {"peers": peer, "seed": rank, "port": port} | self._options | changes
-        options = LinkOptions(rank, size, **fields)
-        return self.enter_context(Channel(options, lambda _: None))
+        way = {"rendezvous": self._folder} if self._folder else {"peers": peer, "seed": rank}
+        stage = Stage(LinkOptions(rank, size, **{"port": port, "relay": "off"} | way | changes))
+        self.enter_context(stage.mesh)
+        return stage
 
-    def join(self):
-        list(self._threads.map(Channel.join, self.stages, timeout=60))
-        self.stages[0].announce_ready()
-        for stage in self.stages[1:]:
-            self.stages[0].send(stage.rank, Plan((stage.rank,)))
-            assert stage.receive(Plan).message == Plan((stage.rank,))
+    def start(self, rank, port=0, **changes):
+        stage = self.stages[rank] = self.open(rank, port, **changes)
+        stage.seek(True)
+        self._threads.submit(stage.mesh.join)
 
-    def remove(self, rank):
-        self.stages[rank].__exit__(KeyboardInterrupt, KeyboardInterrupt(), None)
-        for stage in self.stages[:rank] + self.stages[rank + 1 :]:
-            with pytest.raises(StageLost, match=f"rank {rank} was interrupted"):
-                while True:
-                    stage.receive(Call)
+    def assert_whole(self):
+        eventually(lambda: all(each.linked == each.options.linked_ranks for each in self.stages))
+        for rank, stage in enumerate(self.stages):
+            stage.seek(False)
+            for other in stage.linked:
+                stage.mesh.send(other, b"hello")
+                assert self.stages[other].frames.get(timeout=PATIENCE_S) == (rank, b"hello")
+
+    def remove(self, *ranks):
+        for rank in ranks:
+            self.stages[rank].mesh.close()
+        for stage in self.stages:
+            if stage.options.rank not in ranks:
+                eventually(lambda stage=stage: not stage.linked & set(ranks))
+                stage.seek(True)
 
 
-@pytest.mark.parametrize(("size", "lost"), [(2, 1), (4, 2)])
-def test_a_stage_that_returns_on_another_port_is_found_and_old_messages_are_gone(size, lost):
-    with Ring(size) as ring:
-        for rank in range(1, size):
-            ring.stages[0].send(rank, Call("load", b"from before"))
+@pytest.mark.parametrize("by_folder", [False, True])
+@pytest.mark.parametrize(("size", "lost"), [(2, 1), (3, 0), (5, 2)])
+def test_a_stage_that_returns_on_another_port_is_found_and_no_other_link_is_opened_again(
+    size, lost, by_folder, tmp_path
+):
+    with Ring(size, tmp_path if by_folder else None) as ring:
         ring.remove(lost)
-        ring.stages[0].tell_neighbours(Call("load", b"from meanwhile"))
-        ring.stages[lost] = ring.open(lost)
-        ring.join()
-        assert (ring.stages[0].recoveries, ring.stages[0].loss) == (1, None)
+        for stage in ring.stages:
+            stage.ever_linked.clear()
+        ring.start(lost)
+        ring.assert_whole()
+        others = [stage for stage in ring.stages if stage.options.rank != lost]
+        assert {rank for stage in others for rank in stage.ever_linked} == {lost}
 
 
 @pytest.mark.parametrize(("size", "lost"), [(2, 0), (4, 2)])
@@ -65,13 +97,12 @@ def test_a_replacement_with_a_key_of_its_own_is_told_what_to_do(size, lost, monk
     monkeypatch.setattr(meeting, "REFUSED_S", 0.2)
     monkeypatch.setattr(meeting, "LINGER_S", 0.1)
     with Ring(size) as ring:
-        ring.stages[lost].leave("It was stopped.")
-        ring.stages[lost].__exit__(None, None, None)
+        ring.remove(lost)
         with pytest.raises(LinkError, match=f"rank {lost} .*{seed_id(lost)[:10]}.*P2P_KEY_FILE"):
-            ring.open(lost, seed=None, join_timeout_s=20).join()
+            ring.open(lost, seed=None, join_timeout_s=20).mesh.join()
         assert f"it says it is rank {lost}, but that has the id {seed_id(lost)}" in caplog.text
-        ring.stages[lost] = ring.open(lost)
-        ring.join()
+        ring.start(lost)
+        ring.assert_whole()
 
 
 def test_a_replacement_with_the_key_of_another_roster_is_told_what_to_do(monkeypatch, tmp_path):
@@ -83,42 +114,23 @@ def test_a_replacement_with_the_key_of_another_roster_is_told_what_to_do(monkeyp
         roster = Listed(seed_id(0), (f"127.0.0.1:{ring.ports[0]}",)), Listed(new_key(key))
         other = {"roster": roster, "key_file": key, "seed": None, "peers": None}
         with pytest.raises(LinkError, match="the roster and key that the ring was started with"):
-            ring.open(1, join_timeout_s=20, **other).join()
+            ring.open(1, join_timeout_s=20, **other).mesh.join()
 
 
-@pytest.mark.slow
 def test_a_new_key_is_let_in_once_the_stage_before_is_started_with_its_id():
     with Ring(3) as ring:
-        ring.remove(2)
-        ring.stages[1].__exit__(KeyboardInterrupt, KeyboardInterrupt(), None)
+        ring.remove(1, 2)
         (port,) = free_ports(1)
-        ring.stages[2] = ring.open(2, port, seed=7)
-        ring.stages[1] = ring.open(1, peers=f"{seed_id(7)}@127.0.0.1:{port}")
-        ring.join()
+        ring.start(2, port, seed=7)
+        ring.start(1, peers=f"{seed_id(7)}@127.0.0.1:{port}")
+        ring.assert_whole()
 
 
-def test_a_garbled_message_makes_a_running_ring_form_again():
-    with Ring(3) as ring:
-        ring.stages[1]._mesh.send(2, encode(Finish())[0], b"\xc1garbled")
-        for stage in ring.stages:
-            with pytest.raises(StageLost, match="rank 1 sent rank 2 a bad message"):
-                stage.receive(Finish)
-        ring.join()
-
-
-def test_all_give_up_when_the_lost_stage_stays_away():
-    with Ring(3, rejoin_timeout_s=1) as ring:
-        ring.remove(1)
-        for rank in (0, 2):
-            with pytest.raises(RingBroken, match=r"rank 1 was interrupted.*gave up after 1 s"):
-                ring.stages[rank].join()
-
-
-def test_a_stage_that_is_busy_meets_the_others_all_the_same():
-    with Ring(2) as ring:
-        ring.remove(1)
-        ring.open(1).join()
-        deadline = time.monotonic() + 10
-        while not ring.stages[0].is_linked:
-            assert time.monotonic() < deadline
-            time.sleep(0.01)
+def test_a_link_is_given_longer_the_slower_and_less_steady_it_has_been():
+    silence = Silence(2, 10)
+    assert [silence.limit_s(rtt_s) for rtt_s in (0.1, 0.5, 5)] == [2, 4, 10]
+    for heard in (False, False, False, False, True):
+        silence.tick(0.25, heard)
+    assert (silence.lasted_s, silence.limit_s(0.1)) == (0, 6)
+    silence.tick(3 * 3600, True)
+    assert silence.limit_s(0.1) == 2

@@ -11,6 +11,7 @@ from p2p.engine.stage.siblings import Siblings
 from p2p.errors import P2PError
 from p2p.node.holding import Holding
 from p2p.node.pipe import Pipe
+from p2p.node.process import set_title
 from p2p.protocol import messages, options
 
 
@@ -18,6 +19,7 @@ def run_worker(holdings: Sequence[Holding], leads: bool, stage: int, node: socke
     """Until the node ends it. `leads` is whether that node is the leader."""
     holding = next(each for each in holdings if each.settings.rank == stage)
     settings, pipe = holding.settings, Pipe(node)
+    set_title(f"worker-{stage}")
     holding.share.take()
     logs.configure(settings.log_level, stage)
 
@@ -29,6 +31,7 @@ def run_worker(holdings: Sequence[Holding], leads: bool, stage: int, node: socke
         environment.prepare(stage, assignment.split, settings.log_level)
 
         def follow_first(siblings: Siblings, index: int) -> None:
+            set_title(f"worker-{stage}.{index}")
             from p2p.engine.stage.tensor_parallel import follow_first_worker
 
             follow_first_worker(holding, assignment, siblings, index)

@@ -66,7 +66,7 @@ def run(body, *args, **options):
     script = PRELUDE.format(textwrap.indent(textwrap.dedent(body), "    "))
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options
     command = [sys.executable, "-c", script, *map(str, args)]
-    return subprocess.run(command, cwd=Path(__file__).parents[2], timeout=60, **options)
+    return subprocess.run(command, cwd=Path(__file__).parents[3], timeout=60, **options)
 
 
 def test_each_completion_and_each_failure_is_one_record(read, out):

@@ -12,7 +12,7 @@ from p2p.deploy.fleet.metrics import FleetCollector
 from p2p.deploy.fleet.overview import Status
 from p2p.errors import P2PError
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 
 
 @pytest.mark.parametrize(

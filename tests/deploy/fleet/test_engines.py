@@ -8,6 +8,7 @@ import psutil
 import pytest
 
 from tests.deploy.fleet.fleets import is_running
+from tests.support.ranks import titled
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:deprecated")]
 CLIENTS, TOKENS = 8, 48
@@ -69,8 +70,7 @@ def test_two_stage_replicas_on_this_machine_outlast_the_death_of_one(fleets, mod
     def kill(fleet, where):
         """First its second stage, which breaks its ring, and then rank 0."""
         leader = psutil.Process(int(where.removeprefix("pid ").partition(",")[0]))
-        [stage] = [each for each in leader.children() if "p2p.node.child" in each.cmdline()]
-        stage.kill()
+        titled(leader.pid, "worker-1").kill()
         fleet.process.wait_for("r2 takes no requests: rank 1")
         leader.kill()
 

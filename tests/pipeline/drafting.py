@@ -9,8 +9,7 @@ import sys
 from pathlib import Path
 
 from p2p.data.prompts import read_requests
-from p2p.machine.devices import Share
-from p2p.node import rank
+from p2p.engine import launch
 from p2p.planning.drafting import DraftLengths
 from p2p.settings import Settings
 
@@ -25,13 +24,13 @@ def run(generator, prompts, lengths):
         return upcoming.pop()
 
     def sample_tokens(grammar, non_block=False):
-        new = generator.ring._scheduled.scheduled_new_reqs
+        new = generator.executor._scheduled.scheduled_new_reqs
         cached.extend(request.num_computed_tokens for request in new)
-        return type(generator.ring).sample_tokens(generator.ring, grammar, non_block)
+        return type(generator.executor).sample_tokens(generator.executor, grammar, non_block)
 
     DraftLengths.at = next_length
-    generator.ring.sample_tokens = sample_tokens
-    before = (*generator.draft_tokens, generator.ring.preemptions)
+    generator.executor.sample_tokens = sample_tokens
+    before = (*generator.draft_tokens, generator.executor.preemptions)
     requests = read_requests(prompts, chat=False)
     answers = {}
     for answer in generator.generate(requests, {"temperature": 0}):
@@ -40,7 +39,7 @@ def run(generator, prompts, lengths):
             {"token_ids": each.token_ids, "text": each.text, "logprobs": each.logprobs}
             for each in sorted(answer.completions, key=lambda each: each.index)
         ]
-    after = (*generator.draft_tokens, generator.ring.preemptions)
+    after = (*generator.draft_tokens, generator.executor.preemptions)
     names = ("drafted", "accepted", "preemptions")
     counts = {n: b - a for n, a, b in zip(names, before, after, strict=True)}
     return {"answers": answers, "cached": cached} | counts
@@ -50,9 +49,9 @@ def main(plan_file, results_file, number):
     plan = json.loads(Path(plan_file).read_text())
     settings = Settings(**plan["settings"], rank=int(number))
     if settings.rank > 0:
-        rank.follow(settings, Share())
+        launch.follow(settings)
         return
-    with rank.lead(settings, Share()) as started:
+    with launch.lead(launch.generator, settings) as started:
         results = {name: run(started, **job) for name, job in plan["jobs"].items()}
     Path(results_file).write_text(json.dumps(results))
 
