@@ -123,7 +123,7 @@ def test_a_bad_value_is_called_what_the_user_called_it():
 def test_auto_takes_every_gpu_unless_a_size_is_given(monkeypatch):
     os.environ["P2P_TENSOR_PARALLEL_SIZE"] = "auto"
     assert settings().engine_options == {"tensor_parallel_size": 1}
-    monkeypatch.setattr("p2p.settings.visible_gpus", lambda: list("0123"))
+    monkeypatch.setattr("p2p.settings.sources.visible_gpus", lambda: list("0123"))
     flags = [[], ["--stages=2"], ["-tp", "1"], ["--engine-arg=tensor-parallel-size=3"]]
     sizes = [settings(*each).engine_options["tensor_parallel_size"] for each in flags]
     assert sizes == [4, 2, 1, 3]

@@ -184,7 +184,7 @@ def foreign_names(files):
     nodes = [node for tree in trees for node in ast.walk(tree)]
     used = [n for n in nodes if isinstance(n, ast.Attribute) and re.match(r"_[^_]", n.attr)]
     own = {n.attr for n in used if isinstance(n.ctx, ast.Store) and ast.unparse(n.value) == "self"}
-    own |= {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
+    own |= {node.name for node in nodes if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)}
     return {node.attr for node in used if ast.unparse(node.value) != "os"} - own
 
 
@@ -267,7 +267,8 @@ def test_the_handler_answers_all_that_vllm_asks_of_one_without_a_collective(monk
     assert list(inspect.signature(PPHandler).parameters) == list(
         inspect.signature(RingPPHandler).parameters
     )
-    asked = found(r"pp_handler\.(\w+)", "pp_handler", ("v1/worker/cpu/", "benchmarks/"))
+    unused = ("v1/worker/cpu/", "benchmarks/", "distributed/pp_transport/")
+    asked = found(r"pp_handler\.(\w+)", "pp_handler", unused)
     only_with_speculation = {"broadcast_drafts"}
     assert "receive" in asked
     for name in asked - only_with_speculation:

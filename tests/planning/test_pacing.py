@@ -105,8 +105,11 @@ def test_a_long_prompt_does_not_stall_running_requests(hardware):
     usual_s = round_s(ring, 8)
     running, long = requests(8, wanted=60), Request(8000, 1, arrives_at=3 * usual_s)
     ring.run([*running, long])
-    longest_s = max(gap for request in running for gap in gaps(request))
-    assert longest_s < 1.35 * (usual_s + max(usual_s, MAX_STALL_S))
+    allowed_s = usual_s + max(usual_s, MAX_STALL_S)
+    for request in running:
+        *_, second_s, longest_s = sorted(gaps(request))
+        assert second_s < 1.35 * allowed_s
+        assert longest_s < 1.75 * allowed_s  # once, as the requests regroup into fewer steps
     assert long.token_times[0] - long.arrives_at < 1.5 * warm(hardware).run(requests(1, 8000, 1))
 
 

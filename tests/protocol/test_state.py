@@ -1,4 +1,4 @@
-"""The ring's state machine, several at a time, through orders of events that no one would think of."""
+"""The ring's state machine, several at a time, through seeded random orders of events."""
 
 import pytest
 
