@@ -10,10 +10,11 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import httpx2
 import psutil
@@ -35,7 +36,7 @@ _CUT_S = (12, 40)
 _FLAGS = ("--dtype=float32", "--max-model-len=512", "--engine-arg=num_gpu_blocks_override=96")
 
 
-def _wait(condition: Callable[[], object], what: str) -> None:
+def wait(condition: Callable[[], object], what: str) -> None:
     deadline = time.monotonic() + _PATIENCE_S
     while not condition():
         if time.monotonic() > deadline:
@@ -52,12 +53,15 @@ class Stage:
         command = [*network.prefix(rank), *serve]
         self.process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
         self.ready_at: float | None = None
+        self.losses: list[float] = []  # when it logged each
         threading.Thread(target=self._read, daemon=True).start()
 
     def _read(self) -> None:
         for line in self.process.stderr or ():
             if line.endswith("] ready\n"):
                 self.ready_at = time.monotonic()
+            elif line.endswith("for the ring to form again.\n"):
+                self.losses.append(time.monotonic())
             sys.stderr.write(line)
 
     def kill(self) -> None:
@@ -65,9 +69,9 @@ class Stage:
         self.process.wait()
 
     def use(self) -> tuple[int, int]:
-        """Resident bytes and open files, with those of its children."""
+        """Bytes and open files, with those of its children. Shared pages count once."""
         family = usage.family(self.process.pid)
-        return sum(p.memory_info().rss for p in family), sum(p.num_fds() for p in family)
+        return sum(p.memory_full_info().pss for p in family), sum(p.num_fds() for p in family)
 
 
 @dataclass
@@ -101,7 +105,7 @@ class Clients:
                 time.sleep(1)
 
     def first_token_after(self, instant: float) -> float:
-        _wait(lambda: self.token_times[-1] > instant, "a token")
+        wait(lambda: self.token_times[-1] > instant, "a token")
         return min(at for at in self.token_times if at > instant) - instant
 
 
@@ -135,30 +139,55 @@ def _learn(clients: Clients) -> float:
     return clients.first_token_after(started)
 
 
+@dataclass
+class Served:
+    network: Network
+    start: Callable[[int], Stage]
+    stages: list[Stage]
+    clients: Clients
+    prefill_s: float
+
+    def replace(self, rank: int) -> Stage:
+        self.stages[rank].kill()
+        self.stages[rank] = self.start(rank)
+        return self.stages[rank]
+
+
+@contextmanager
+def serving(model: Path, **link: Any) -> Iterator[Served]:
+    """A server on emulated hosts, and clients that keep asking it and check its answers."""
+    with ExitStack() as stack:
+        network = stack.enter_context(Network(STAGES, **link))
+        meeting = stack.enter_context(tempfile.TemporaryDirectory(prefix="p2p-bench-"))
+
+        def start(rank: int) -> Stage:
+            return Stage(rank, network, model, meeting)
+
+        stages, clients = list(map(start, range(STAGES))), Clients()
+        stack.enter_context(enter(network.namespace(0)))
+        wait(_is_healthy, "the server to start")
+        prefill_s = _learn(clients)
+        threads = _together(lambda n: clients.keep_asking(n * PROMPTS // CLIENTS), CLIENTS)
+        yield Served(network, start, stages, clients, prefill_s)
+        clients.stopping = True
+        wait(lambda: not any(thread.is_alive() for thread in threads), "the last answers")
+
+
 def soak(model: Path, seconds: float, faults: int, seed: int) -> bool:
     rng = random.Random(seed)
     slot_s = seconds / faults
     kinds = rng.sample((["kill", "cut"] * faults)[:faults], faults)
-    with ExitStack() as stack:
-        network = stack.enter_context(Network(STAGES, 0.04, jitter_s=0.005, loss=0.01, seed=seed))
-        meeting = stack.enter_context(tempfile.TemporaryDirectory(prefix="p2p-bench-"))
-        stages = [Stage(rank, network, model, meeting) for rank in range(STAGES)]
-        stack.enter_context(enter(network.namespace(0)))
-        _wait(_is_healthy, "the server to start")
-        clients = Clients()
-        prefill_s = _learn(clients)
-        threads = _together(lambda n: clients.keep_asking(n * PROMPTS // CLIENTS), CLIENTS)
-
+    with serving(model, rtt_s=0.04, jitter_s=0.005, loss=0.01, seed=seed) as served:
+        clients, network = served.clients, served.network
         started, resumed_s, uses = time.monotonic(), [], []
         for number, kind in enumerate(kinds):
             time.sleep(max(5, started + (number + rng.random() / 2) * slot_s - time.monotonic()))
-            uses.append([stage.use() for stage in stages])
+            uses.append([stage.use() for stage in served.stages])
             rank = rng.randrange(kind == "kill", STAGES)  # rank 0 holds the clients' connections
             print(f"{time.monotonic() - started:5.0f} s: {kind} rank {rank}", flush=True)
             if kind == "kill":
-                stages[rank].kill()
-                stages[rank] = fresh = Stage(rank, network, model, meeting)
-                _wait(lambda: fresh.ready_at, "the replacement")  # noqa: B023
+                fresh = served.replace(rank)
+                wait(lambda: fresh.ready_at, "the replacement")  # noqa: B023
                 resumed_s.append(clients.first_token_after(fresh.ready_at or 0))
             else:
                 network.cut(rank)
@@ -166,10 +195,8 @@ def soak(model: Path, seconds: float, faults: int, seed: int) -> bool:
                 network.restore()
                 clients.first_token_after(time.monotonic())
         time.sleep(max(5, started + seconds - time.monotonic()))
-        uses.append([stage.use() for stage in stages])
-        clients.stopping = True
-        _wait(lambda: not any(thread.is_alive() for thread in threads), "the last answers")
-    return _report(clients, kinds, resumed_s, prefill_s, uses)
+        uses.append([stage.use() for stage in served.stages])
+    return _report(clients, kinds, resumed_s, served.prefill_s, uses)
 
 
 def _report(

@@ -19,8 +19,10 @@ def convolve_step(
     bias: Tensor | None,
     activation: str | None,
     conv_state_indices: Tensor,
-    num_accepted_tokens: Tensor | None = None,
     query_start_loc: Tensor | None = None,
+    padding_slot: int | None = None,
+    *,
+    num_accepted_tokens: Tensor | None = None,
     **_: Any,
 ) -> Tensor:
     """The causal convolution of each request's token and drafts; `states` is [slot, channel, past].

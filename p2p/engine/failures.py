@@ -71,7 +71,7 @@ def explain(rank: int, doing: str, error: Exception) -> P2PError:
         )
     return P2PError(
         f"rank {rank} failed while {doing}: {type(error).__name__}: {detail} "
-        "(--log-level debug shows where)"
+        "(--log-level debug shows where)."
     )
 
 

@@ -57,11 +57,12 @@ def _serve(orders: socket.socket, preload: Callable[[], None], main: WorkerMain)
     preload()
     gc.freeze()
     workers: dict[int, Child] = {}
-    while (order := socket.recv_fds(orders, _MAX_MESSAGE_BYTES, 1))[0]:
-        stage, files = int(order[0]), order[1]
-        if files:
-            with socket.socket(fileno=files[0]) as end:
-                end.set_inheritable(False)
-                work = partial(main, stage, end)
-                workers[stage] = Child.fork(f"rank {stage}'s worker", work, files)
-        orders.send(b"started" if files else workers.pop(stage).stop().encode())
+    with suppress(ConnectionError):  # The node has ended, perhaps with an answer unread.
+        while (order := socket.recv_fds(orders, _MAX_MESSAGE_BYTES, 1))[0]:
+            stage, files = int(order[0]), order[1]
+            if files:
+                with socket.socket(fileno=files[0]) as end:
+                    end.set_inheritable(False)
+                    work = partial(main, stage, end)
+                    workers[stage] = Child.fork(f"rank {stage}'s worker", work, files)
+            orders.send(b"started" if files else workers.pop(stage).stop().encode())

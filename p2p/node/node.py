@@ -142,7 +142,7 @@ class Node:
         error = context.get("exception")
         log.debug("%s", context["message"], exc_info=error)
         if "handle" in context:  # a callback, which left its work half done
-            self._leave(P2PError(f"its node failed: {error!r} (--log-level debug shows where)"))
+            self._leave(P2PError(f"its node failed: {error!r} (--log-level debug shows where)."))
 
     def _tick(self) -> None:
         self._mesh.loop.call_later(TICK_S, self._tick)

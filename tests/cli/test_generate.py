@@ -52,7 +52,6 @@ def test_the_documented_config_file_loads(p2p):
         (["--prompt-file", "good.jsonl", "--n", "2"], "good.jsonl line 1, with the sampling flags"),
         (["--top-p", "3"], "top_p"),
         (["--rank", "2", "--world-size", "2"], "RANK is 2"),
-        (["--world-size", "2", "--iroh-relay", "off", "--key-file", "key"], "Set IROH_PEER_ID"),
         (["--model", "./nowhere"], "nowhere"),
         (["--stages", "31"], "30"),
         (["--layers", "1,2"], "--layers 1,2"),

@@ -11,6 +11,7 @@ from vllm.config import CacheConfig, ParallelConfig, VllmConfig
 
 from p2p import cpu
 from p2p.errors import P2PError
+from p2p.machine import devices
 
 
 @pytest.fixture
@@ -18,14 +19,14 @@ def machine(monkeypatch):
     """Describes the machine, and gives the test an environment of its own."""
 
     def describe(gpu=False, build="0.35.0", **variables):
-        monkeypatch.setattr(cpu, "_has_nvidia_gpu", lambda: gpu)
-        monkeypatch.setattr(cpu, "version", lambda package: build)
-        cpu._serves_another_device.cache_clear()
+        monkeypatch.setattr(devices, "_has_nvidia_gpu", lambda: gpu)
+        monkeypatch.setattr(devices, "version", lambda package: build)
+        devices._serves_another_device.cache_clear()
         os.environ.update(variables)
 
     with mock.patch.dict(os.environ, clear=True):
         yield describe
-    cpu._serves_another_device.cache_clear()
+    devices._serves_another_device.cache_clear()
 
 
 @pytest.mark.parametrize(

@@ -107,7 +107,7 @@ class VmmDriver:
     """The driver calls behind the extensible KV cache."""
 
     dlpack_device_type = 1  # the CPU
-    ensure_context = unusable_runtime_reason = _returning(None)
+    ensure_context = unusable_runtime_reason = uint8_tensor = _returning(None)
     map = unmap = set_access = free_reserved = _returning(None)
     granularity = _returning(2 * MIB)
 

@@ -117,6 +117,12 @@ def test_the_run_ends_with_a_reason_if_the_leaders_node_or_fork_server_is_killed
     assert_all_end(children)
 
 
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_rank_with_no_peer_and_no_terminal_says_what_to_set(ranks, model, rank):
+    ring = ["--rank", rank, "--world-size", 2, "--iroh-relay", "off", "--key-file", "key"]
+    assert "Set IROH_PEER_ID" in ranks.start("--model", model("llama"), *ring, cold=True).fails()
+
+
 def test_too_little_memory_names_the_stage_and_what_to_lower(ranks, model):
     source = ["--model", model("llama")]
     for rank in ranks.ring(source, [*source, "--engine-arg", "kv_cache_memory_bytes=100000"]):

@@ -88,6 +88,14 @@ def test_a_row_that_kills_a_local_stage_gets_an_error_and_the_run_goes_on(ranks,
     assert ["rank 1 ended twice" in error for error in errors] == [True] * 2
 
 
+@pytest.mark.slow
+def test_a_stage_that_every_request_kills_ends_the_run_and_does_not_fail_each_row(ranks, model):
+    killer = {"prompt": "a", "ignore_eos": True, "extra_args": {"fault": "raise", "position": 3}}
+    flags = ["--stages", 2, "--max-tokens", 8, *FAULTY, *EXACT]
+    run = ranks.start("--model", model("llama"), *flags, *ranks.files([killer] * 12))
+    assert "a fault in a plugin" in run.fails()
+
+
 class Ring:
     """A server of two stages. The last is started again whenever it ends, as systemd would."""
 

@@ -57,7 +57,8 @@ def read_stage(weights):
 
 
 def layer_numbers(names):
-    return sorted({int(name.split(".")[2]) for name in names if name.split(".")[1] == "layers"})
+    stack = ("model.layers.", "backbone.layers.")
+    return sorted({int(name.split(".")[2]) for name in names if name.startswith(stack)})
 
 
 def outside_layers(names, prefix="model.layers."):

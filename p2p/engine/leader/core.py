@@ -69,28 +69,35 @@ class _Recovering:
     def __init__(self, core: EngineCore, executor: RingExecutor) -> None:
         self._core, self._executor, self._step = core, executor, core.step_fn
         self._trials = Trials(core.scheduler)
-        self._pardoned_at = 0
+        self._has_worked = True  # since the last request was blamed
+        self._answered: set[str] = set()  # since the last loss, until it has worked
         self._fit_kv_cache()
 
     def __call__(self) -> Any:
         try:
             self._executor.check_health()
-            return self._step()
+            outputs, has_run = self._step()
         except StageLost:
             return self._recover(), False
+        if outputs and not self._has_worked:
+            for output in (each for batch in outputs.values() for each in batch.outputs):
+                self._has_worked |= output.finished or output.request_id in self._answered
+                self._answered.add(output.request_id)
+        return outputs, has_run
 
     def _recover(self) -> dict[int, Any]:
         core, executor = self._core, self._executor
         in_flight = executor.requests_in_flight
         core.batch_queue.clear()
         core.deferred_step = None
+        self._answered.clear()
         core.scheduler.start_requests_again()
         crashed = executor.restore()
         self._fit_kv_cache()
         errors = self._trials.stages_died(crashed, in_flight) if crashed else {}
-        # A stage that has answered no step since the last request was blamed is itself at fault.
-        if errors and executor.meter.steps > self._pardoned_at:
-            self._pardoned_at = executor.meter.steps
+        # A stage that has decoded nothing since the last request was blamed is itself at fault.
+        if errors and self._has_worked:
+            self._has_worked = False
             executor.ring.send(0, Pardon())
         return errors
 

@@ -109,12 +109,13 @@ def test_memory_that_a_process_kept_from_a_large_run_does_not_hide_its_growth():
 
 def test_written_cache_pages_are_told_from_other_memory():
     pid, size = os.getpid(), 32 << 20
+    ours = usage.family(pid)[:1]
     with mmap.mmap(-1, 4 * size, flags=mmap.MAP_PRIVATE) as cache:
         cache.madvise(mmap.MADV_HUGEPAGE)
         usage.forget_peak(pid)
-        peak, held = usage.peak_bytes(pid), usage.kv_and_weight_bytes(pid)
+        peak, held = usage.peak_bytes(ours), usage.kv_and_weight_bytes(pid)
         cache[:size:4096] = b"x" * (size // 4096)
         with mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE) as passing:
             passing[::4096] = b"x" * (size // 4096)
         assert usage.kv_and_weight_bytes(pid) - held == pytest.approx(size, rel=0.2)
-        assert usage.peak_bytes(pid) - peak == pytest.approx(2 * size, rel=0.2)
+        assert usage.peak_bytes(ours) - peak == pytest.approx(2 * size, rel=0.2)

@@ -180,7 +180,10 @@ def test_an_error_of_one_replica_is_tried_elsewhere_and_one_of_all_is_passed_on(
 def test_a_death_costs_only_the_streams_that_had_begun_there(two):
     fleets, fleet = two
     with ThreadPoolExecutor() as threads:
-        begun = [fleet.stream("after death", 2) for _ in range(2)]
+        begun = [fleet.stream("after death", 2)]
+        # Both must be in use again, after any error that they gave an earlier test.
+        fleet.wait_until(lambda: not fleet.ask().startswith(begun[0].text))
+        begun.append(fleet.stream("after death", 2))
         fleet.wait_until(lambda: all(stream.text for stream in begun))
         waiting = [fleet.stream("before death", 2) for _ in range(2)]
         fleet.wait_until(lambda: len(fleets.seen("asked", prompt="before death")) == 2)
