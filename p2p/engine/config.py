@@ -8,6 +8,7 @@ from typing import Any
 
 from vllm.config import VllmConfig
 from vllm.engine.arg_utils import EngineArgs
+from vllm.model_executor.model_loader.utils import get_model_cls
 from vllm.usage.usage_lib import UsageContext
 
 from p2p.engine import loader, lone_workers
@@ -130,8 +131,6 @@ def _speculative_config(speculation: Speculation, stages: int) -> Speculation:
 def _needs_embeddings(config: VllmConfig) -> bool:
     """Whether the last stage's draft head may read the token embeddings."""
     speculation = config.speculative_config
-    return bool(
-        speculation
-        and speculation.uses_target_hidden_states
-        and speculation.draft_model_config.may_use_target_embed
-    )
+    if not (speculation and speculation.uses_target_hidden_states):
+        return False
+    return not getattr(get_model_cls(speculation.draft_model_config), "has_own_embed_tokens", False)

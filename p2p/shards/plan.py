@@ -1,5 +1,6 @@
 """Where to cut. Pure functions of a layout and a config."""
 
+import math
 from collections.abc import Callable, Sequence
 from itertools import accumulate
 
@@ -10,7 +11,9 @@ from p2p.shards.layout import Layout
 
 Split = tuple[int, ...]  # each stage's layer count
 
-_WITHOUT_KV = {"mamba", "linear_attention", "conv", "recurrent", "mlp", "moe", "M", "-", "E"}
+_LAYER_KINDS = ("layer_types", "layers_block_type", "hybrid_override_pattern")
+_STATELESS = {"mlp", "moe", "-", "E"}
+_WITHOUT_KV = {"mamba", "linear_attention", "conv", "recurrent", "M", *_STATELESS}
 # The head and the sampler run for each generated token and for none of a prompt's. Neither load is
 # the rule.
 _SAMPLED_SHARE = 0.75
@@ -52,6 +55,14 @@ def possible_cuts(config: Config) -> list[int]:
     return [cut for cut in range(1, config.num_layers) if cut not in barred]
 
 
+def _stateless_layers(config: Config) -> set[int]:
+    """Those with neither attention nor recurrence. vLLM cannot run a stage of such alone."""
+    kinds = config.per_layer(*_LAYER_KINDS) or [""] * config.num_layers
+    return {
+        n for n, kind in enumerate(kinds) if kind in _STATELESS or not config.of_layer(n).attends
+    }
+
+
 def check_split(split: Split, config: Config) -> None:
     if not split or min(split) < 1:
         raise P2PError(f"the split {split_text(split)} leaves a stage with no layer.")
@@ -68,6 +79,13 @@ def check_split(split: Split, config: Config) -> None:
                 f"the split {split_text(split)} parts layer {layer} from layer {source}, whose KV "
                 f"cache it reads. A stage of this model can start only at layer "
                 f"{', '.join(map(str, [0, *possible]))}."
+            )
+    stateless = _stateless_layers(config)
+    for stage in range(len(split)):
+        if stateless.issuperset(layers_of(split, stage)):
+            raise P2PError(
+                f"the split {split_text(split)} gives stage {stage} no attention or recurrent "
+                "layer, and vLLM needs one on each. Give it more layers, or use fewer stages."
             )
 
 
@@ -133,6 +151,11 @@ def least_peak(
             f"together, which leaves at most {len(edges) - 1}."
         )
 
+    stateless = _stateless_layers(config)
+
+    def size_of(stage: int, layers: range) -> float:
+        return math.inf if stateless.issuperset(layers) else load(stage, layers)
+
     # For each edge, the best way for the stages so far to reach it. The sum of squares evens
     # out the stages that are not the fullest.
     best: dict[int, tuple[float, float, Split]] = {0: (0.0, 0.0, ())}
@@ -141,13 +164,14 @@ def least_peak(
         stops = [count] if is_last else edges[stage + 1 : len(edges) - stages + stage + 1]
         reached = {}
         for stop in stops:
-            sizes = {start: load(stage, range(start, stop)) for start in best if start < stop}
+            sizes = {start: size_of(stage, range(start, stop)) for start in best if start < stop}
             peak, squares, start = min(
                 (max(best[start][0], size / share), best[start][1] + size * size / share, start)
                 for start, size in sizes.items()
             )
             reached[stop] = peak, squares, (*best[start][2], stop - start)
         best = reached
+    check_split(best[count][2], config)
     return best[count][2]
 
 
@@ -171,7 +195,7 @@ def kv_bytes_per_token(layout: Layout, config: Config, dtype: str, layers: range
     values = {layer: _kv_values(config.of_layer(layer)) for layer in layers}
     if None in values.values():
         return None
-    kinds = config.per_layer("layer_types", "layers_block_type", "hybrid_override_pattern")
+    kinds = config.per_layer(*_LAYER_KINDS)
 
     def has_cache(layer: int) -> bool:
         if kinds:

@@ -95,7 +95,7 @@ def test_a_bad_value_is_named_with_its_place(given, cause):
 
 
 def test_the_manual_names_every_key():
-    manual = (Path(__file__).parents[2] / "docs/inputs.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/data.md").read_text()
     assert [key for key in KEYS if f"`{key}`" not in manual] == []
 
 

@@ -15,6 +15,8 @@ from p2p.machine import toolchain
 from tests.support.gpus import driver, gpus  # noqa: F401
 from tests.support.ranks import Ranks
 
+pytestmark = pytest.mark.system
+
 COMPILERS = ("gcc", "c++", "as", "ld", "which")
 
 
@@ -116,15 +118,16 @@ def test_a_python_with_no_headers_is_named(machine, tmp_path):
     ],
     ids=" ".join,
 )
-def test_a_stage_with_no_c_compiler_says_so_before_it_looks_for_the_model(
-    machine, tmp_path, command
+def test_a_stage_with_no_c_compiler_says_so_before_it_loads_weights(
+    machine, tmp_path, gpt2, command
 ):
     machine(TRITON_CACHE_DIR=tmp_path)
     with Ranks(tmp_path) as ranks:
         stage = ranks.start(
-            *command, "--model=./absent", script=None, env={"CUDA_VISIBLE_DEVICES": 0}
+            *command, f"--model={gpt2}", script=None, env={"CUDA_VISIBLE_DEVICES": 0}
         )
         assert "there is no C compiler, and vLLM needs one on a GPU" in stage.fails()
+        assert "loading layers" not in stage.log
 
 
 BUILD_WITH_FLASHINFER = """

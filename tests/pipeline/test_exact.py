@@ -28,7 +28,7 @@ CUTS = {
     **dict.fromkeys(["llama", "qwen3", "gemma3"], SIX),
     "moe": ["6", "3,3", "1,4,1", "2,2,2", "3,1,2"],
     "glm-moe": ["2,4"],
-    "nemotron": ["1,1,4"],
+    "nemotron": ["1,2,3"],
     "mixtral": ["4,2"],
     "llama-tied": ["3,3"],
     "llama-tied-head": ["3,3"],
@@ -38,7 +38,7 @@ EVERYDAY = {
     ("gemma3", "3,1,2"),
     ("moe", "1,4,1"),
 }
-# These run with --stages, whose children import vLLM for themselves.
+# These run with --stages.
 BY_ONE_COMMAND = {("llama", "6"), ("llama", "3,1,2")}
 
 

@@ -54,7 +54,7 @@ def test_a_broken_ring_shows_who_is_lost_and_no_text_of_a_peer():
 
 
 def test_every_metric_is_documented():
-    page = (MONITORING.parent / "docs/monitoring.md").read_text()
+    page = (MONITORING.parent / "docs/serve.md").read_text()
     for family in RingCollector(lambda: BROKEN).collect():
         assert re.search(f"`{family.name}(_total)?`", page), family.name
 

@@ -13,7 +13,7 @@ import psutil
 from tests.support.forks import ForkServer
 
 ROOT = Path(__file__).parents[2]
-PATIENCE_S = int(os.environ.get("PATIENCE", 300))
+PATIENCE_S = 300
 EXACT = ["--dtype", "float32", "--temperature", "0"]
 
 # Libraries read these as they are imported, which in a fork has already happened.

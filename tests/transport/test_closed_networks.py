@@ -8,6 +8,8 @@ from tests.support.closed_site import GATEWAY, closed_site
 from tests.support.relay import running_relay
 from tests.transport.stages import eventually, seed_id
 
+pytestmark = pytest.mark.system
+
 
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):

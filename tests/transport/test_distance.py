@@ -12,6 +12,8 @@ from tests.support import port_forward
 from tests.support.relay import running, running_relay
 from tests.transport.stages import eventually, seed_id
 
+pytestmark = pytest.mark.system
+
 
 def pair(spawn, network, address=True, **fields):
     stages = []

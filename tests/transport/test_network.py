@@ -13,6 +13,8 @@ from p2p.cli.bench.network import Network
 from p2p.errors import P2PError
 from tests.transport.stages import eventually
 
+pytestmark = pytest.mark.system
+
 SINK = """
 import socket, time
 sink = socket.socket(type=socket.SOCK_DGRAM)

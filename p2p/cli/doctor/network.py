@@ -43,7 +43,7 @@ def check_relay(options: LinkOptions) -> Iterator[Finding]:
         yield warning(
             "relay",
             "n0's relays do not answer, so a bare id cannot be found",
-            f"{way}. Or set IROH_RELAY=off and give ID@HOST:PORT. See docs/closed-networks.md.",
+            f"{way}. Or set IROH_RELAY=off and give ID@HOST:PORT. See docs/network.md.",
         )
     else:
         fix = "Check that the relay admits this id, and that what is in front passes WebSockets."

@@ -79,5 +79,5 @@ def _ways_through(options: LinkOptions) -> str:
         way = "If all run, check the ids with `p2p id`, and that all are connected to one relay"
     return (
         f"Start p2p doctor on every rank within {options.join_timeout_s:g} s (--join-timeout). "
-        f"{way}. See docs/closed-networks.md."
+        f"{way}. See docs/network.md."
     )

@@ -2,6 +2,8 @@
 
 import re
 
+import pytest
+
 from p2p.cli.bench.network import Network
 from p2p.cli.doctor.ring import judge
 from p2p.cli.doctor.survey import Entry, Machine
@@ -10,6 +12,8 @@ from p2p.transport.peers import parse_peers
 from tests.shards.weights import save_model
 from tests.support.closed_site import closed_site
 from tests.transport.stages import ThreadStage, free_ports, ring_options, seed_id
+
+pytestmark = pytest.mark.system
 
 
 def test_tickets_from_p2p_id_close_a_ring_whose_links_every_rank_reports(p2p):

@@ -13,22 +13,20 @@ from tests.cli.estimate.configs import QWEN, QWEN_FILE, ROOT
 TWO_CARDS = ["--devices", "rtx4090,rtx4090"]
 EXAMPLES = re.findall(
     r"^\$ uv run p2p estimate ((?:.*\\\n)*.*)\n([^`]*)```",
-    (ROOT / "docs/estimate.md").read_text(),
+    (ROOT / "docs/plan.md").read_text(),
     re.MULTILINE,
 )
 
 
 def test_the_manual_shows_what_the_command_prints(command, monkeypatch):
     monkeypatch.chdir(ROOT)
-    assert len(EXAMPLES) == 2
+    assert len(EXAMPLES) == 1
     for arguments, shown in EXAMPLES:
         assert command(*shlex.split(arguments.replace("\\\n", " "))) == shown
 
 
 def test_the_manuals_table_of_links_is_current(values):
-    rows = re.findall(
-        r"^\| `(--rtt [0-9].*)` \|(.*)\|$", (ROOT / "docs/estimate.md").read_text(), re.M
-    )
+    rows = re.findall(r"^\| `(--rtt [0-9].*)` \|(.*)\|$", (ROOT / "docs/plan.md").read_text(), re.M)
     assert rows
     setups = [(QWEN_FILE, "rtx4090"), (QWEN_FILE.with_name("llama-3.1-405b-fp8.json"), "4xh100")]
     for flags, cells in rows:

@@ -63,7 +63,7 @@ def test_the_examples_load_and_every_key_and_metric_is_documented():
     assert slurm.flags == ["--max-model-len=8192", "--tensor-parallel-size=2"]
     page = (ROOT / "docs/fleet.md").read_text()
     assert [key for key in config.Config.model_fields if f"`{key}`" not in page] == []
-    page = (ROOT / "docs/monitoring.md").read_text().replace("_total`", "`")
+    page = (ROOT / "docs/fleet.md").read_text().replace("_total`", "`")
     status = Status(name="", model="", launcher="", fingerprint="", url="")
     assert [m.name for m in FleetCollector(status).collect() if f"`{m.name}`" not in page] == []
 
