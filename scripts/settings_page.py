@@ -12,14 +12,14 @@ _HEAD = """\
 <!-- Written by scripts/settings_page.py. -->
 
 These are the settings of `generate.py` and `p2p serve`. A flag, with `-` or `_`, beats a variable,
-which beats `.env` in the working folder, which beats the `--config` file. A variable is `P2P_` and the
-flag's name, such as `P2P_MAX_TOKENS`, unless another is shown. Under `srun`, the rank, size and local
-rank default to SLURM's. `HF_HOME`, `HF_TOKEN` and `VLLM_API_KEY` are variables only.
+which beats `.env` in the working folder, which beats the `--config` file. A variable is `P2P_` and
+the flag's name, such as `P2P_MAX_TOKENS`, unless another is shown. Under `srun`, the rank, size
+and local rank default to SLURM's. `HF_HOME`, `HF_TOKEN` and `VLLM_API_KEY` are variables only.
 
 A config is YAML or JSON with the flags' names as keys, and `engine_args` for `--engine-arg`, as in
-[examples/generate.yaml](../examples/generate.yaml). In it, as in a batch's or a fleet's, a value means
-what was typed: `0123` is text where text is wanted, `5e-2` is a number, and `yes` is true only for a
-switch. With its aliases written out, a file may be 256 KiB long and 32 deep.
+[examples/generate.yaml](../examples/generate.yaml). In it, as in a batch's or a fleet's, a value
+means what was typed: `0123` is text where text is wanted, `5e-2` is a number, and `yes` is true
+only for a switch. With its aliases written out, a file may be 256 KiB long and 32 deep.
 """
 
 

@@ -76,6 +76,7 @@ def test_the_install_script_piped_to_a_shell_clones_and_syncs(tmp_path, monkeypa
     shutil.rmtree(clone)
 
 
+@pytest.mark.system
 def test_the_install_script_outside_a_checkout_asks_for_the_url(tmp_path):
     script = (ROOT / "scripts/install.sh").read_text()
     done = subprocess.run(["sh"], input=script, cwd=tmp_path, capture_output=True, text=True)

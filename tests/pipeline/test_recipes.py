@@ -62,6 +62,7 @@ def test_the_one_stage_recipe_samples_into_a_file(ranks, smol):
     assert [record["prompt"] for record in plain] == [row["prompt"] for row in ROWS]
 
 
+@pytest.mark.system
 def test_the_two_machine_recipe_runs_from_uploaded_shards_50_ms_apart(ranks, model):
     """The variables come from the README. A relay on a third host stands in for n0's."""
     exports = re.findall(r"^export (RANK=.*)$", (ROOT / "README.md").read_text(), re.MULTILINE)

@@ -72,6 +72,7 @@ def test_the_provisioning_files_fit_together():
     assert (MONITORING / folder / "ring.json").is_file()
 
 
+@pytest.mark.system
 def test_prometheus_scrapes_a_real_ring_and_every_panel_has_data(server, tmp_path):
     instance = server.url.removeprefix("http://")
     queries = [

@@ -97,6 +97,15 @@ def test_layers_that_share_a_kv_cache_stay_together(sharing, shard):
     assert not Path("shards").exists()
 
 
+def test_no_stage_is_left_with_only_layers_that_keep_no_state(shard):
+    model = save_model(
+        "model", tensors_for(6), num_hidden_layers=6, hybrid_override_pattern="M*M--*"
+    )
+    assert "gives stage 1 no attention or recurrent" in shard(model, "--layers", "3,2,1", status=1)
+    assert "cut 1,1,2,2" in shard(model, "--num-shards", 4, "--dry-run")
+    assert "use fewer stages" in shard(model, "--num-shards", 5, status=1)
+
+
 def test_cross_layer_attention_is_cut_between_its_groups(shard):
     model = save_model("model", use_cla=True, cla_share_factor=2)
     assert "only at layer 0, 2." in shard(model, "--layers", "1,3", status=1)

@@ -64,9 +64,7 @@ class Cluster:
 
     def __init__(self, name="n", prefix=()):
         for program in ("munged", "slurmctld", "slurmd", "sbatch"):
-            assert shutil.which(program, path=_PATH), (
-                f"{program} is missing: see scripts/test-all.sh"
-            )
+            assert shutil.which(program, path=_PATH), f"no {program}: see scripts/test-all.sh"
         self.name, self._prefix = name, list(prefix)
         self.nodes = [f"{name}{number}" for number in range(1, NODES + 1)]
 

@@ -132,6 +132,7 @@ def ports_called(output):
     return set(map(int, re.findall(r"sin6?_port=htons\((\d+)\)", output.read_text())))
 
 
+@pytest.mark.system
 def test_with_the_relay_off_a_stage_calls_no_name_server_and_no_relay(start, spawn, tmp_path):
     ring = ring_options(2)
     far = Peer(seed_id(1), (f"127.0.0.1:{ring[1]['port']}",), "https://relay.invalid")
@@ -143,6 +144,7 @@ def test_with_the_relay_off_a_stage_calls_no_name_server_and_no_relay(start, spa
     assert ports_called(tmp_path / "calls") - LOCAL_PORTS == {ring[1]["port"]}
 
 
+@pytest.mark.system
 def test_by_default_a_bare_id_is_looked_up_and_the_stage_keeps_waiting(spawn, tmp_path):
     fields = {"rank": 0, "world_size": 2, "seed": 0, "peers": seed_id(1), "join_timeout_s": 1.5}
     stage = spawn(prefix=strace(tmp_path / "calls"), **fields)

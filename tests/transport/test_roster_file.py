@@ -112,6 +112,7 @@ def test_sites_with_no_addresses_meet_through_the_rosters_relay(start):
         assert_linked([start(**stage(rank)) for rank in range(3)])
 
 
+@pytest.mark.system
 def test_a_stage_offers_only_the_addresses_of_its_interface():
     def ip(words):
         subprocess.run(["ip", *words.split()], check=True)

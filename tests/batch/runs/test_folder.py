@@ -156,6 +156,7 @@ def test_a_setting_that_decides_answers_is_refused_by_name(project, smol, edit, 
         fixed.unchanged_rows(run, run.config())
 
 
+@pytest.mark.system
 def test_a_run_works_on_a_file_system_with_no_locks(project):
     made = project().created()
     made.work()

@@ -25,6 +25,7 @@ def shown(capsys, *words):
     return capsys.readouterr().out
 
 
+@pytest.mark.system
 def test_a_burst_takes_it_from_zero_to_two_and_back(fleets, capsys, tmp_path):
     fleets.touch("loading")
     env, more = {"HF_TOKEN": TOKEN}, {"env_vars": {"EXTRA": "a $b"}, "stages": 2}
