@@ -15,7 +15,6 @@ from benchmarks import targets
 from p2p import logs
 from p2p.cli.bench import systems
 from p2p.cli.bench.cases import Case, Emulation, Measured, System
-from p2p.cli.bench.isolation import isolate
 from p2p.cli.bench.lab import Lab
 from p2p.cli.bench.running import Running
 from p2p.cli.bench.runs import Spread, Workload
@@ -23,7 +22,7 @@ from p2p.errors import P2PError
 from p2p.settings import Settings
 
 _TIMEOUT_S = 900
-PARTS = ("speed", "emulated", "start")
+PARTS = ("many", "one", "emulated", "start")
 
 Pair = tuple[System, System]  # ours, and theirs
 
@@ -33,7 +32,10 @@ def _pair(ours: System, folder: Path) -> Pair:
     if driver is None or not (python := folder / ".venv/bin/python").exists():
         raise P2PError(f"{folder} is not a checkout in which `uv sync` has run.")
     module = ".".join(driver.relative_to(folder).with_suffix("").parts)
-    return ours, replace(ours, name="the other", driver=(str(python), "-P", "-m", module))
+    # Two versions of vLLM would overwrite each other's notes on a model at every start.
+    cache = f"VLLM_CACHE_ROOT={folder / '.venv/vllm-cache'}"
+    command = "env", cache, str(python), "-P", "-m", module
+    return ours, replace(ours, name="the other", driver=command)
 
 
 def _show(title: str, unit: str, ours: Iterable[float], theirs: Iterable[float]) -> None:
@@ -71,12 +73,11 @@ def _start_and_fill(system: System, log_file: Path) -> tuple[float, float]:
 
 def compare(folder: Path, parts: list[str], rounds: int, log_file: Path) -> None:
     settings = systems.on_this_machine(Settings(), targets.MANY.requests)
-    isolate()
     pair = _pair(systems.ring(settings), folder)
-    if "speed" in parts:
-        links, loads = (targets.NEAR, targets.FAR), (targets.MANY, targets.ONE)
-        cases = [Case(pair[0], load, link) for link in links for load in loads]
-        _speed(pair, cases, rounds, log_file)
+    for part, load in (("many", targets.MANY), ("one", targets.ONE)):
+        if part in parts:
+            cases = [Case(pair[0], load, link) for link in (targets.NEAR, targets.FAR)]
+            _speed(pair, cases, rounds, log_file)
     if "emulated" in parts:
         wide = settings.model_copy(update={"max_num_seqs": 1024})
         load = Workload("short", 1024, targets.EMULATED_TOKENS)

@@ -11,13 +11,13 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any, Self, TypeVar
 
+from p2p.machine.priority import wake_promptly
 from p2p.transport.endpoint import Endpoint, id_at
 from p2p.transport.identity import id_of, stage_key
 from p2p.transport.link import CLOSED_CLEANLY, Connections, Link, LinkStatus, OnFrame, OnLost
 from p2p.transport.meeting import Meeting
 from p2p.transport.options import LinkError, LinkOptions
 from p2p.transport.peers import Peer, check_own_id, given_peers, parse_peers
-from p2p.transport.priority import wake_promptly
 from p2p.transport.terminal import Terminal, open_terminal
 
 __all__ = ["CLOSED_CLEANLY", "LinkStatus", "Mesh"]

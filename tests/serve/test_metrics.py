@@ -3,6 +3,7 @@ import math
 import re
 import time
 
+import pytest
 import yaml
 from prometheus_client import CollectorRegistry, generate_latest
 

@@ -23,7 +23,7 @@ from typing import Any, Self
 from p2p.cli.bench.forwarder import Forwarder, Shape, address
 from p2p.cli.bench.isolation import CLONE_NEWNET, isolate
 from p2p.errors import P2PError
-from p2p.transport.priority import wake_promptly
+from p2p.machine.priority import wake_promptly
 
 TUNSETIFF = 0x400454CA
 TUNSETOFFLOAD = 0x400454D0

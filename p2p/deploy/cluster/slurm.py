@@ -130,6 +130,8 @@ def _run(command: list[str], variables: Mapping[str, str] | None = None) -> str:
         )
     except FileNotFoundError:
         raise SlurmError(f"{command[0]} is not on the PATH. Run this on a SLURM cluster.") from None
+    except OSError as error:
+        raise SlurmError(f"cannot run {command[0]}: {error.strerror}.") from None
     except subprocess.TimeoutExpired:
         raise SlurmError(f"{command[0]} did not answer in {_TIMEOUT_S} s.") from None
     if done.returncode != 0:

@@ -15,6 +15,7 @@ from p2p.engine.kv_room import KVRoom
 from p2p.engine.stage import tensor_parallel
 from p2p.engine.stage.siblings import Siblings
 from p2p.errors import P2PError
+from p2p.machine.priority import wake_promptly
 from p2p.node.holding import Holding
 from p2p.node.pipe import Pipe
 from p2p.protocol import messages, options
@@ -134,6 +135,7 @@ class StageLoop:
         if worker.asynchronous:
             # A GPU works on its own, so the next step is launched while this thread waits for it.
             self._sender = ThreadPoolExecutor(1, "p2p-sender")
+            wake_promptly()  # Both threads only start the device's work, or pass it on.
 
     def _report(self) -> None:
         self._memory, self._reported_at = usage.peak_memory(), time.perf_counter()

@@ -18,6 +18,7 @@ from p2p.engine.compat import patches, verify
 from p2p.engine.compat.worker import has_attention, use_transport
 from p2p.engine.speculation.drafter import Drafter
 from p2p.engine.stage.handoff import HostCopy, RingTransport, SharedTransport
+from p2p.machine.priority import only_when_idle
 from p2p.protocol.messages import Method, Result, Step
 
 _BLOCK_SIZES = ("block_size", "mamba_block_size")
@@ -80,6 +81,9 @@ class StageWorker:
         parallel.rank = self.rank * parallel.tensor_parallel_size + self._index
         use_transport(self._wrapper.worker, self.transport)
         self._wrapper.init_device()
+        if parallel.tensor_parallel_size == 1:
+            # A dozen of these poll for peers that a lone worker lacks, and take 2% of its core.
+            only_when_idle("gloo_tcp_loop")
         self._wrapper.load_model()
         self.transport.attach(self.runner)
 

@@ -1,9 +1,11 @@
-"""Lets a thread that works in short spells run as soon as it wakes, beside one that computes."""
+"""Which of the threads that share a core runs first."""
 
 import ctypes
 import os
 import platform
 import struct
+from contextlib import suppress
+from pathlib import Path
 
 SLICE_NS = 100_000  # the least that Linux takes
 _SCHED_SETATTR = {"x86_64": 314, "aarch64": 274}
@@ -20,3 +22,11 @@ def wake_promptly() -> None:
         nice = os.getpriority(os.PRIO_PROCESS, 0)
         attributes = _ATTRIBUTES.pack(_ATTRIBUTES.size, os.SCHED_OTHER, 0, nice, 0, SLICE_NS, 0, 0)
         ctypes.CDLL(None).syscall(ctypes.c_long(number), ctypes.c_long(0), attributes, 0)
+
+
+def only_when_idle(name: str) -> None:
+    """This process's threads of that name no longer interrupt any other."""
+    for thread in Path("/proc/self/task").iterdir():
+        with suppress(OSError):
+            if (thread / "comm").read_text().strip() == name:
+                os.sched_setscheduler(int(thread.name), os.SCHED_IDLE, os.sched_param(0))
