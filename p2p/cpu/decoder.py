@@ -47,15 +47,36 @@ def fuse_layers(model: torch.nn.Module) -> None:
         or layer._forward_pre_hooks
         or not (layer.forward is _pass_on or isinstance(layer, PPMissingLayer))
     ]
-    decoder.forward = partial(_forward, decoder, working)
+    # Other kinds of rotation change with the longest position in a step.
+    is_fixed = decoder.rotary_emb.rope_type in ("default", "linear", "llama3", "yarn")
+    rotary = _Angles(decoder.rotary_emb) if is_fixed else decoder.rotary_emb
+    decoder.forward = partial(_forward, decoder, rotary, working)
+
+
+class _Angles:
+    """The cosines and sines of each position, worked out once."""
+
+    def __init__(self, rotary: Any) -> None:
+        self._rotary, self._table = rotary, torch.empty(2, 0)
+
+    def __call__(self, x: torch.Tensor, positions: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        if (last := int(positions.numpy().max())) >= self._table.shape[1]:
+            self._table = torch.cat(self._rotary(x, torch.arange(2 ** last.bit_length())[None]))
+        return self._table[:, positions].unbind()
 
 
 def _forward(
-    decoder: Any, layers: list[Any], input_ids: Any, inputs_embeds: Any, position_ids: Any, **_: Any
+    decoder: Any,
+    rotary: Any,
+    layers: list[Any],
+    input_ids: Any,
+    inputs_embeds: Any,
+    position_ids: Any,
+    **_: Any,
 ) -> tuple[torch.Tensor]:
     """Transformers' own also visits every idle layer, and prepares masks that vLLM ignores."""
     x = decoder.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
-    angles = decoder.rotary_emb(x, position_ids)
+    angles = rotary(x, position_ids)
     for layer in layers:
         x = layer(x, position_embeddings=angles, attention_mask=None)
     return (decoder.norm(x),)

@@ -65,6 +65,7 @@ class Pacer:
         self._links = Links(stages)
         self._draft_s = self._fitted_at = 0.0
         self._steps = 0
+        self._unseen: list[tuple[Trip, float]] = []
         self._depth = stages
         self._fit()
 
@@ -83,12 +84,24 @@ class Pacer:
         """A stage that joins has another clock, and may be at another distance."""
         self._links = Links(self.stages)
         self._links.latency_s = latency_s
+        self._unseen.clear()
         self._fitted_at = 0.0
         self._fit()
 
     def observe(self, trip: Trip, host_s: float = 0.0) -> None:
-        """Take in a step, and the time that rank 0 spent on it outside its stage."""
+        """Take in a step, and the time that the scheduler spent on it."""
         self._steps += 1
+        self._unseen.append((trip, host_s))
+        if self._steps <= _EAGER_STEPS or trip.back_at - self._fitted_at > _REFIT_S:
+            # All at once: between steps, a CPU stage's weights flush this code from the caches.
+            for each in self._unseen:
+                self._add(*each)
+            self._unseen.clear()
+            self._fitted_at = trip.back_at
+            self._links.fit()
+            self._fit()
+
+    def _add(self, trip: Trip, host_s: float) -> None:
         busy_s = [time.busy_s for time in trip.times]
         busy_s[-1] -= trip.draft_s
         for stage, seconds in zip(self._stages, busy_s, strict=True):
@@ -96,11 +109,6 @@ class Pacer:
         self._host.add(trip.work, host_s)
         self._links.add(trip)
         self._draft_s += _DRAFT_SMOOTHING * (trip.draft_s - self._draft_s)
-
-        if self._steps <= _EAGER_STEPS or trip.back_at - self._fitted_at > _REFIT_S:
-            self._fitted_at = trip.back_at
-            self._links.fit()
-            self._fit()
 
     def _fit(self) -> None:
         host, *stages = (cost.fit() for cost in (self._host, *self._stages))

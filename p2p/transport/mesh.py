@@ -11,6 +11,8 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any, Self, TypeVar
 
+import uvloop
+
 from p2p.machine.priority import wake_promptly
 from p2p.transport.endpoint import Endpoint, id_at
 from p2p.transport.identity import id_of, stage_key
@@ -57,7 +59,7 @@ class Mesh:
         self._held = ExitStack()
         self._closing = threading.Lock()
         self._closed = False
-        self.loop = asyncio.new_event_loop()
+        self.loop = uvloop.new_event_loop()
         self._thread = threading.Thread(target=self._run_loop, name="p2p-link", daemon=True)
         self._thread.start()
         # iroh's thread would abort the process if it called into a Python that is shutting down.
