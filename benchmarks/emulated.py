@@ -38,6 +38,7 @@ class EmulatedWorker:
 
     def __init__(self, step_s: float, width: int, config: VllmConfig, rank: int, *_: Any) -> None:
         self.config = config
+        config.cache_config.kv_cache_layout = "LBHNC"
         self.transport = SimpleNamespace(int8=False)
         self._step_s, self._width = step_s, width
         self._is_last = rank == config.parallel_config.pipeline_parallel_size - 1

@@ -81,6 +81,8 @@ class Clients:
     lost: list[str] = field(default_factory=list)
     token_times: list[float] = field(default_factory=list)
     stopping: bool = False
+    is_patient: bool = False  # whether a 503, which comes before a request begins, is no loss
+    put_off: int = 0
 
     def ask(self, prompt: str | list[int], tokens: int = TOKENS) -> list[int]:
         body = {"prompt": prompt, "max_tokens": tokens, "temperature": 0, "stream": True}
@@ -101,7 +103,10 @@ class Clients:
             try:
                 self.answered.append(self.ask(prompt) == self.expected[prompt])
             except (httpx2.HTTPError, KeyError) as error:
-                self.lost.append(repr(error))
+                if self.is_patient and "503 Service Unavailable" in str(error):
+                    self.put_off += 1
+                else:
+                    self.lost.append(repr(error))
                 time.sleep(1)
 
     def first_token_after(self, instant: float) -> float:
@@ -109,32 +114,32 @@ class Clients:
         return min(at for at in self.token_times if at > instant) - instant
 
 
-def _together(work: Callable[[int], object], count: int) -> list[threading.Thread]:
+def together(work: Callable[[int], object], count: int) -> list[threading.Thread]:
     threads = [threading.Thread(target=work, args=(n,), daemon=True) for n in range(count)]
     for thread in threads:
         thread.start()
     return threads
 
 
-def _is_healthy() -> bool:
+def is_healthy() -> bool:
     with suppress(httpx2.HTTPError):
         return httpx2.get(f"{URL}/health", trust_env=False).status_code == 200
     return False
 
 
-def _learn(clients: Clients) -> float:
+def learn(clients: Clients) -> float:
     """The undisturbed answers. Returns the first token's time for a prefill like a recovery's."""
     texts = prompts.short(PROMPTS + CLIENTS)
 
-    def learn(first: int) -> None:
+    def learn_some(first: int) -> None:
         clients.expected |= {text: clients.ask(text) for text in texts[first:PROMPTS:CLIENTS]}
 
-    for thread in _together(learn, CLIENTS):
+    for thread in together(learn_some, CLIENTS):
         thread.join()
     if len(clients.expected) < PROMPTS:
         raise P2PError("the undisturbed ring did not answer.")
     started, half_an_answer = time.monotonic(), " and" * (TOKENS // 2)
-    for thread in _together(lambda n: clients.ask(texts[PROMPTS + n] + half_an_answer, 1), CLIENTS):
+    for thread in together(lambda n: clients.ask(texts[PROMPTS + n] + half_an_answer, 1), CLIENTS):
         thread.join()
     return clients.first_token_after(started)
 
@@ -165,9 +170,9 @@ def serving(model: Path, **link: Any) -> Iterator[Served]:
 
         stages, clients = list(map(start, range(STAGES))), Clients()
         stack.enter_context(enter(network.namespace(0)))
-        wait(_is_healthy, "the server to start")
-        prefill_s = _learn(clients)
-        threads = _together(lambda n: clients.keep_asking(n * PROMPTS // CLIENTS), CLIENTS)
+        wait(is_healthy, "the server to start")
+        prefill_s = learn(clients)
+        threads = together(lambda n: clients.keep_asking(n * PROMPTS // CLIENTS), CLIENTS)
         yield Served(network, start, stages, clients, prefill_s)
         clients.stopping = True
         wait(lambda: not any(thread.is_alive() for thread in threads), "the last answers")

@@ -4,6 +4,7 @@ import os
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO, TypeVar
 
@@ -24,7 +25,7 @@ def state_folder() -> Path:
 
 
 @contextmanager
-def replacing(path: Path, draft: Path | None = None) -> Iterator[BinaryIO]:
+def replacing(path: Path, draft: Path | None = None, mode: int = 0o666) -> Iterator[BinaryIO]:
     """A reader sees the old content or the new, and never a part.
 
     A kill leaves the draft behind. Name it if it is large, so that the next attempt reuses it.
@@ -32,7 +33,7 @@ def replacing(path: Path, draft: Path | None = None) -> Iterator[BinaryIO]:
     draft = draft or path.with_name(f".{secrets.token_hex(8)}.tmp")
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
-        with draft.open("wb") as file:
+        with open(draft, "wb", opener=partial(os.open, mode=mode)) as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
@@ -42,21 +43,29 @@ def replacing(path: Path, draft: Path | None = None) -> Iterator[BinaryIO]:
             draft.unlink()
 
 
-def write_whole(path: Path, content: bytes) -> None:
-    with replacing(path) as file:
+def write_whole(path: Path, content: bytes, mode: int = 0o666) -> None:
+    with replacing(path, mode=mode) as file:
         file.write(content)
 
 
-def replace(path: Path, content: bytes) -> None:
+def replace(path: Path, content: bytes, mode: int = 0o666) -> None:
     """`write_whole`, with a failure as a message."""
     try:
-        write_whole(path, content)
+        write_whole(path, content, mode)
     except OSError as error:
         raise P2PError(f"cannot write {path}: {error.strerror}.") from None
 
 
-def write_record(path: Path, record: msgspec.Struct) -> None:
-    replace(path, msgspec.json.encode(record) + b"\n")
+def link(path: Path, target: Path) -> None:
+    """In place of whatever was there. Raises OSError."""
+    draft = path.with_name(f".{secrets.token_hex(8)}.tmp")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft.symlink_to(target)
+    draft.replace(path)
+
+
+def write_record(path: Path, record: msgspec.Struct, mode: int = 0o666) -> None:
+    replace(path, msgspec.json.encode(record) + b"\n", mode)
 
 
 def read_record(path: Path, kind: type[T], version: int) -> T | None:

@@ -32,15 +32,19 @@ def add_group(parser: argparse.ArgumentParser, settings: declared.Group) -> argp
 
 
 def add_model_flags(parser: argparse.ArgumentParser) -> None:
-    group = add_group(parser, declared.MODEL)
-    group.add_argument("--config", metavar="FILE", help="a YAML or JSON file of settings")
-    add_group(parser, declared.ENGINE).add_argument(
+    add_group(parser, declared.MODEL)
+    add_other_settings(add_group(parser, declared.ENGINE))
+
+
+def add_other_settings(group: argparse._ArgumentGroup) -> None:
+    group.add_argument(
         "--engine-arg",
         metavar="NAME=VALUE",
         type=_engine_arg,
         action="append",
         help="any other vLLM engine argument; VALUE is JSON or plain text; may be repeated",
     )
+    group.add_argument("--config", metavar="FILE", help="a YAML or JSON file of settings")
 
 
 def add_ring_flags(parser: argparse.ArgumentParser) -> None:

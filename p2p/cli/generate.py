@@ -4,6 +4,7 @@ import argparse
 import logging
 import time
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,8 +17,9 @@ from p2p.data.results.writer import ResultWriter, print_requests
 from p2p.engine import launch
 from p2p.engine.leader.drain import Drain
 from p2p.errors import P2PError
+from p2p.node.pool.leading import Leading, leading
 from p2p.settings import Settings
-from p2p.settings.declared import SAMPLING
+from p2p.settings.declared import POOL, SAMPLING
 
 if TYPE_CHECKING:
     from p2p.engine.leader.generator import Generator
@@ -25,6 +27,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _ERRORS_SHOWN = 10
+_USUALLY_AT_ONCE = 256
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,6 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--resume", action="store_true", help="skip the prompts that the output file has answered")
     add("--dry-run", action="store_true", help="print the parsed requests and start nothing")
     flags.add_group(parser, SAMPLING)
+    flags.add_group(parser, POOL)
     flags.add_ring_flags(parser)
     flags.add_model_flags(parser)
 
@@ -60,15 +64,26 @@ def run(args: argparse.Namespace) -> None:
         log.info("%d of %d prompts are already answered", done, len(requests))
     with writer:
         if writer.pending or (settings.stages is None and settings.world_size > 1):
-            done += _run(settings, requests, sampling, writer)
+            # Standard output may be taken by the results.
+            with _pool(settings, len(writer.pending), 1 if args.output_file else 2) as pool:
+                done += _run(settings, pool, requests, sampling, writer)
     if not done:
         raise P2PError("no prompt could be answered.")
 
 
+def _pool(settings: Settings, requests: int, file: int) -> AbstractContextManager[Leading | None]:
+    at_once = min(requests, settings.max_num_seqs or _USUALLY_AT_ONCE)
+    return leading(settings, at_once, False, file) if settings.leads_a_pool else nullcontext()
+
+
 def _run(
-    settings: Settings, requests: Sequence[Request], sampling: dict[str, Any], writer: ResultWriter
+    settings: Settings,
+    pool: Leading | None,
+    requests: Sequence[Request],
+    sampling: dict[str, Any],
+    writer: ResultWriter,
 ) -> int:
-    with launch.lead(launch.generator, settings) as generator:
+    with launch.lead(launch.generator, settings, pool) as generator:
         with Drain(settings.drain_timeout, generator.leader.is_whole) as drain:
             answered = _record(generator, requests, sampling, writer, drain)
         if drain.signal is not None:

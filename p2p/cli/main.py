@@ -20,6 +20,9 @@ from p2p.node import exits
 COMMANDS = {
     "generate": "run a stage of a pipeline; rank 0 answers the prompts",
     "serve": "run a stage of a pipeline; rank 0 is an OpenAI server",
+    "join": "offer this machine to a pool, with the invitation that its leader printed",
+    "pool": "at a pool's leader: show it, invite, remove a member, or switch the model",
+    "cache": "list or clear the weights that this machine has fetched for pools",
     "batch": "answer many rows with none lost, in one worker or across SLURM jobs",
     "fleet": "one OpenAI endpoint in front of replicas that follow the load",
     "shard": "cut a checkpoint into one shard per stage",

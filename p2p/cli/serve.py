@@ -3,24 +3,29 @@
 import argparse
 import logging
 import os
+from contextlib import nullcontext
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from p2p import files
 from p2p.cli import flags
+from p2p.cli.switching import switched_flags, switching
 from p2p.deploy.cluster.tunnel import directions
 from p2p.engine import launch
 from p2p.engine.leader.context import Leader
 from p2p.engine.leader.drain import Drain
 from p2p.errors import P2PError
 from p2p.node.exits import is_requeue
+from p2p.node.pool.home import Home
+from p2p.node.pool.leading import leading
 from p2p.origins import Origins
-from p2p.serve import access, proof
+from p2p.serve import access, page, proof
 from p2p.serve.front import Front, Start
 from p2p.serve.gate import Gate
 from p2p.serve.listener import Listener
 from p2p.serve.refusals import KEY_VARIABLE
 from p2p.settings import Settings
-from p2p.settings.declared import SERVER
+from p2p.settings.declared import POOL, SERVER
 
 if TYPE_CHECKING:
     from p2p.engine.leader.server import Server
@@ -37,6 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--api-key", metavar="KEY", nargs="+", help=f"what clients must send ({KEY_VARIABLE})")
     access.add_flag(group)
     add("--shutdown-timeout", dest="drain_timeout", help=argparse.SUPPRESS)
+    flags.add_group(parser, POOL)
     flags.add_ring_flags(parser)
     flags.add_model_flags(parser)
 
@@ -45,12 +51,13 @@ def run(args: argparse.Namespace) -> None:
     others = list(args.other_flags)
     if others and not others[0].startswith("-") and args.model is None:
         args.model = others.pop(0)
-    settings = flags.settings_from(args)
+    settings = flags.settings_from(args).model_copy(update=switched_flags())
     launch.configure_logs(settings)
     if not launch.is_follower(settings):
         origins = Origins(settings.host, access.allowed_origins(args.allowed_origins))
         identity = proof.identity(settings.url_file.parent) if settings.url_file else ""
-        _lead(settings, others, Gate(origins, _keys(args.api_key), identity))
+        with switching(Home(settings.pool)) if settings.leads_a_pool else nullcontext():
+            _lead(settings, others, Gate(origins, _keys(args.api_key), identity))
         return
     if others:
         with Front(Start(others, settings.log_level)) as front:
@@ -71,7 +78,11 @@ def _with_options(settings: Settings, options: dict[str, Any]) -> Settings:
 
 
 def _lead(settings: Settings, others: list[str], gate: Gate) -> None:
-    with Listener(settings.host, settings.port, gate.origins) as listener:
+    pool_file = Home(settings.pool).status_file if settings.leads_a_pool else None
+    pages = partial(page.while_starting, gate, pool_file)
+    with Listener(settings.host, settings.port, gate.origins, pages) as listener:
+        if pool_file:
+            log.info("showing the pool at http://%s/ring", listener.place)
         if not (listener.is_local or gate.keys):
             log.warning(
                 "anyone who can reach %s can use this model. Set %s or --api-key.",
@@ -79,7 +90,7 @@ def _lead(settings: Settings, others: list[str], gate: Gate) -> None:
             )
         if settings.url_file:
             files.replace(settings.url_file, f"http://{listener.reachable_place}\n".encode())
-        start = Start(others, settings.log_level, listener.socket.fileno(), gate)
+        start = Start(others, settings.log_level, listener.socket.fileno(), gate, pool_file)
         with Front(start) as front:
             options = front.engine_options() if others else {}
             if "served_model_name" not in settings.engine_options:
@@ -114,7 +125,8 @@ def _serve(
             place = None if listener.is_local else listener.reachable_place
             log.info("%s", directions(os.environ, scheme, listener.port, place, has_key))
 
-    with launch.lead(build, settings) as server:
+    pooling = leading(settings, 1, True, 1) if settings.leads_a_pool else nullcontext()
+    with pooling as pool, launch.lead(build, settings, pool) as server:
         listener.hand_over()
         with Drain(settings.drain_timeout, server.leader.is_whole, server.drain) as drain:
             server.run(announce)

@@ -8,6 +8,9 @@ import os
 from p2p.machine.devices import runs_on_cpu
 from p2p.machine.nvml import map_mig_to_parents
 
+# A pool's scheduler may be on a machine with no GPU, for a model that its members run on theirs.
+holds_layers = True
+
 
 def prepare_environment() -> None:
     """Readies the process to import Triton and vLLM. Does nothing where the plugin is inactive."""

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from vllm.platforms.cpu import CpuPlatform
 
+from p2p import cpu
 from p2p.errors import P2PError
 
 if TYPE_CHECKING:
@@ -33,7 +34,8 @@ class PortableCpuPlatform(CpuPlatform):
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
         from vllm.config import CompilationMode, CUDAGraphMode
 
-        _refuse_what_needs_a_gpu(vllm_config)
+        if cpu.holds_layers:
+            _refuse_what_needs_a_gpu(vllm_config)
         cache = vllm_config.cache_config
         if cache.user_specified_block_size and cache.block_size % 16:
             raise P2PError(

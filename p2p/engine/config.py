@@ -18,7 +18,7 @@ from p2p.engine.leader.scheduler import RingScheduler
 from p2p.engine.speculation.scheduler import DraftingScheduler
 from p2p.errors import P2PError
 from p2p.node.draft_model import lend_embeddings
-from p2p.node.holding import Holding, weights_of
+from p2p.node.holding import Seat, weights_of
 from p2p.protocol import speculation as drafting
 from p2p.protocol.messages import Assignment, Setup
 from p2p.protocol.options import LIMITS, adopt
@@ -29,19 +29,19 @@ from p2p.shards.locate import StageWeights
 _SHARED_GPU_UTILIZATION = 0.85
 
 
-def adopted_config(holding: Holding, assignment: Assignment, setup: Setup) -> VllmConfig:
+def adopted_config(seat: Seat, assignment: Assignment, setup: Setup) -> VllmConfig:
     """A worker's: its node's options, under those that the leader decides for all."""
     for name in LIMITS:
         os.environ.pop(name, None)
         if name in setup.limits:
             os.environ[name] = str(setup.limits[name])
-    options = adopt(holding.settings.engine_options, setup.options)
+    options = adopt(seat.settings.engine_options, setup.options)
     speculation = drafting.adopt(assignment.speculation, setup.draft_tokens)
-    return stage_config(holding, assignment, options, speculation)
+    return stage_config(seat, assignment, options, speculation)
 
 
 def stage_config(
-    holding: Holding,
+    seat: Seat,
     assignment: Assignment,
     given: Mapping[str, Any],
     speculation: Speculation | None,
@@ -49,18 +49,21 @@ def stage_config(
     options = drafting.without_speculation(given)
     if speculation is not None:
         options["speculative_config"] = speculation
-    if (sharing := holding.share.stages_on_gpu) > 1:
+    if (sharing := seat.share.stages_on_gpu) > 1:
         whole = options.get("gpu_memory_utilization", _SHARED_GPU_UTILIZATION)
         # An extensible cache would grow into whatever is free, which is the other stages' share.
         options |= {"gpu_memory_utilization": whole / sharing, "enable_extensible_kv_cache": False}
     weights, split = weights_of(assignment), assignment.split
-    config = build_config(weights, len(split), options)
-    if 0 < holding.settings.rank == len(split) - 1 and _needs_embeddings(config):
-        lend_embeddings(holding.settings, weights, split)
+    config = build_config(weights, len(split), options, assignment.hold is not None)
+    if 0 < seat.settings.rank == len(split) - 1 and _needs_embeddings(config):
+        lend_embeddings(seat.settings, weights, split)
     return config
 
 
-def build_config(weights: StageWeights, stages: int, options: Mapping[str, Any]) -> VllmConfig:
+def build_config(
+    weights: StageWeights, stages: int, options: Mapping[str, Any], in_pool: bool = False
+) -> VllmConfig:
+    on_ring = stages > 1 or in_pool
     known = [field.name for field in dataclasses.fields(EngineArgs)]
     for name in options.keys() - known:
         hint = "".join(f" Did you mean {m}?" for m in difflib.get_close_matches(name, known, 1))
@@ -70,8 +73,8 @@ def build_config(weights: StageWeights, stages: int, options: Mapping[str, Any])
     arguments: dict[str, Any] = {"language_model_only": True, **options}
     arguments |= _sections(options)
     if speculation := options.get("speculative_config"):
-        arguments["speculative_config"] = _speculative_config(speculation, stages)
-    if stages > 1:
+        arguments["speculative_config"] = _speculative_config(speculation, on_ring)
+    if on_ring:
         patches.allow_many_steps_in_flight()
         arguments |= {
             "pipeline_parallel_size": stages,
@@ -82,7 +85,7 @@ def build_config(weights: StageWeights, stages: int, options: Mapping[str, Any])
         }
     else:
         arguments |= lone_workers.engine_options(weights, options)
-    if stages > 1 or not loader.is_plain_folder(weights):
+    if on_ring or not loader.is_plain_folder(weights):
         arguments["load_format"] = loader.register(weights)
     args = EngineArgs(model=str(weights.folder), **arguments)
     config = args.create_engine_config(UsageContext.LLM_CLASS)
@@ -92,7 +95,7 @@ def build_config(weights: StageWeights, stages: int, options: Mapping[str, Any])
     if speculation and "num_speculative_tokens" not in speculation:
         # Only now has vLLM read from the checkpoint what the table of draft lengths needs.
         stated = speculation | {"num_speculative_tokens": _checkpoints_draft_tokens(config)}
-        return build_config(weights, stages, {**options, "speculative_config": stated})
+        return build_config(weights, stages, {**options, "speculative_config": stated}, in_pool)
     return config
 
 
@@ -113,14 +116,14 @@ def _sections(options: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def _speculative_config(speculation: Speculation, stages: int) -> Speculation:
+def _speculative_config(speculation: Speculation, on_ring: bool) -> Speculation:
     config = with_schedule(speculation)
     if config.get("method", "").endswith("mtp"):
         # vLLM uses the number before it looks for it in the checkpoint.
         config = {"num_speculative_tokens": 1, **config}
     if is_lookup(config) and "prompt_lookup_min" not in config:
         # A ring learns what a match of each length is worth. One stage takes any that it finds.
-        shortest = min(1 if stages > 1 else 3, config.get("prompt_lookup_max", 5))
+        shortest = min(1 if on_ring else 3, config.get("prompt_lookup_max", 5))
         config = {"prompt_lookup_min": shortest, "prompt_lookup_max": 5, **config}
     if "model" in config:
         # The stage's loader would give it the target's tensors.

@@ -8,7 +8,7 @@ import torch
 from vllm.config import VllmConfig
 from vllm.platforms import current_platform
 
-from p2p.protocol.messages import MAX_NAME_CHARS
+from p2p.protocol.wire import MAX_NAME_CHARS
 
 
 def peak_memory() -> tuple[int, int]:

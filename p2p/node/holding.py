@@ -1,6 +1,7 @@
 """What a node has for one stage: where the weights are, and which devices run them."""
 
 import logging
+from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 
@@ -17,10 +18,18 @@ from p2p.shards.locate import StageSource, StageWeights, locate
 log = logging.getLogger(__name__)
 
 
-class Holding:
+@dataclass
+class Seat:
+    """What a worker knows of its node."""
+
+    settings: Settings  # with the stage's rank
+    share: Share
+
+
+class Holding(Seat):
     def __init__(self, settings: Settings, share: Share) -> None:
         """For the stage that `settings.rank` names. It downloads no weights."""
-        self.settings, self.share = settings, share
+        super().__init__(settings, share)
         self._is_last = settings.rank == settings.world_size - 1
         self._source = find_source(settings, settings.rank)
         self._draft_model = find_draft_model(settings, self._is_last)

@@ -11,7 +11,6 @@ from typing import Any
 from p2p.errors import P2PError
 from p2p.node import pipe
 from p2p.node.fork_server import ForkServer
-from p2p.node.holding import Holding
 from p2p.protocol import messages
 from p2p.protocol.messages import Abort, Assignment, Call, Done, Report
 from p2p.settings import Settings
@@ -22,15 +21,18 @@ class Worker:
 
     def __init__(
         self,
-        holding: Holding,
-        split: tuple[int, ...],
+        settings: Settings,
+        number: int,
+        prepare: Callable[[], Assignment],
         forks: ForkServer,
-        on_assigned: Callable[[Assignment], None],
         on_frame: Callable[[memoryview], None],
         on_end: Callable[[Abort], None],
+        on_assigned: Callable[[Assignment], None] = lambda _: None,
     ) -> None:
+        """Its `number` is its stage's, unless it is a pool's. `prepare` runs on another thread."""
         self.report = Report()
-        self._settings, self._stage, self._forks = holding.settings, holding.settings.rank, forks
+        self.is_unused = True
+        self._settings, self._stage, self._forks = settings, number, forks
         self._on_assigned, self._on_frame, self._on_end = on_assigned, on_frame, on_end
         self._loop = asyncio.get_running_loop()
         self._pipe: pipe.NodePipe | None = None
@@ -42,9 +44,14 @@ class Worker:
 
         fetched: Future[Assignment] = Future()
         self._then(fetched, self._start)
-        threading.Thread(target=_fetch, args=(holding, split, fetched), daemon=True).start()
+        threading.Thread(target=_fetch, args=(prepare, fetched), daemon=True).start()
+
+    @property
+    def is_loading(self) -> bool:
+        return bool(self._early or (self._owed and self._owed[0]))
 
     def give(self, frame: memoryview, arrived_at: float) -> None:
+        self.is_unused = False
         if self._pipe is None:
             self._early.append((frame, arrived_at))
         else:
@@ -114,9 +121,9 @@ class Worker:
         future.add_done_callback(hand_over)
 
 
-def _fetch(holding: Holding, split: tuple[int, ...], fetched: Future[Assignment]) -> None:
+def _fetch(prepare: Callable[[], Assignment], fetched: Future[Assignment]) -> None:
     try:
-        fetched.set_result(holding.prepare(split))
+        fetched.set_result(prepare())
     except Exception as error:
         fetched.set_exception(error if isinstance(error, P2PError) else P2PError(repr(error)))
 

@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass, replace
 
 from p2p.errors import P2PError
+from p2p.protocol.pool_messages import Machine
 from p2p.shards.files import GIB
 
 MAX_GPUS = 64
@@ -47,6 +48,22 @@ class Device:
     peer_bytes_per_s: float = 25e9  # to the stage's other GPUs: PCIe 4.0, unless there is NVLink
     count: int = 1
     is_cpu: bool = False
+    offered_bytes: float | None = None  # to a pool, for weights and KV cache
+
+
+def measured(machine: Machine) -> Device:
+    return Device(
+        machine.name,
+        machine.usable_bytes,
+        machine.bytes_per_s,
+        machine.flops,
+        machine.flops,
+        machine.attention_flops,
+        CPU_OVERHEADS if machine.is_cpu else GPU_OVERHEADS,
+        count=machine.count,
+        is_cpu=machine.is_cpu,
+        offered_bytes=machine.offered_bytes,
+    )
 
 
 def gpu(

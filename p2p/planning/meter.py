@@ -8,8 +8,13 @@ class Meter:
 
     def __init__(self, stages: int) -> None:
         self.steps = 0
+        self.sampled = 0
         self.tokens = 0  # prompt, generated and drafted
         self.host_s = 0.0  # rank 0's work outside its stage: scheduling and outputs
+        self.recut(stages)
+
+    def recut(self, stages: int) -> None:
+        """The totals of each stage start again."""
         self.busy_s = [0.0] * stages
         self.sent_bytes = [0] * stages  # whole messages, without the transport's headers
         self.peak_bytes = [0] * stages
@@ -18,6 +23,7 @@ class Meter:
     def add(self, trip: Trip) -> None:
         self.steps += 1
         self.tokens += trip.work.tokens
+        self.sampled += trip.work.sampled
         for rank, (time, hop) in enumerate(zip(trip.times, trip.hops(), strict=True)):
             self.busy_s[rank] += time.busy_s
             self.sent_bytes[rank] += hop.size

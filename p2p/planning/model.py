@@ -6,11 +6,11 @@ from typing import Any
 
 from p2p.errors import P2PError
 from p2p.planning.matrices import Matrices, measure, measure_layer
-from p2p.planning.precision import VALUE_BYTES, Part, Precision, stated_precision
+from p2p.planning.precision import VALUE_BYTES, Part, Precision, quantization, stated_precision
 from p2p.shards.architectures import ADDS_RESIDUAL, PASSES_ONE
 from p2p.shards.config import Config
 from p2p.shards.layout import Layout
-from p2p.shards.plan import kv_sources
+from p2p.shards.plan import kv_bytes_per_token, kv_sources
 
 MAX_SETTING = 2**31
 
@@ -66,6 +66,27 @@ class Model:
         inner = sum(part.count for layer in self.layers for part in layer.matrices)
         return inner + sum(part.count for part in self.outside_layers(True, True))
 
+    @property
+    def needs_a_gpu(self) -> bool:
+        return bool(quantization(self.config) or self.config.number("kv_lora_rank"))
+
+    def in_float32(self) -> "Model":
+        def wide(part: Matrices) -> Matrices:
+            return replace(part, precision=Precision(bits=32)) if part.precision.bits > 15 else part
+
+        return replace(
+            self,
+            layers=tuple(
+                replace(
+                    layer, matrices=tuple(map(wide, layer.matrices)), kv_bytes=2 * layer.kv_bytes
+                )
+                for layer in self.layers
+            ),
+            embeddings=wide(self.embeddings),
+            head=wide(self.head),
+            everywhere=wide(self.everywhere),
+        )
+
     def activation_bytes(self, int8: bool) -> float:
         """What one token takes on a link."""
         is_one = self.architecture in PASSES_ONE or (int8 and self.architecture in ADDS_RESIDUAL)
@@ -115,6 +136,29 @@ def from_headers(config: Config, where: str, layout: Layout) -> Model:
         embeddings=measure(layout.first, config),
         head=measure(layout.first if is_tied else layout.head, config),
         is_tied=is_tied,
+        everywhere=measure(layout.everywhere_for_text, config),
+    )
+
+
+def roughly(config: Config, layout: Layout) -> Model:
+    """From its tensors' sizes alone: enough to place a model that `from_headers` refuses."""
+    layers = []
+    for number, tensors in enumerate(layout.layers):
+        kv_bytes = kv_bytes_per_token(layout, config, "", range(number, number + 1)) or 0
+        layers.append(Layer((measure(tensors, config),), kv_bytes, 1, 2 * kv_bytes, None, True))
+    width = config.number("hidden_size", "n_embd", "d_model") or 4096
+    return Model(
+        config,
+        Precision(),
+        tuple(layers),
+        width,
+        4 * width,
+        config.number("vocab_size") or 0,
+        config.number("max_position_embeddings", "n_positions", "seq_length"),
+        "",
+        embeddings=measure(layout.first, config),
+        head=measure(layout.head or layout.first, config),
+        is_tied=not layout.head,
         everywhere=measure(layout.everywhere_for_text, config),
     )
 

@@ -56,8 +56,8 @@ class Pace(NamedTuple):
 class Pacer:
     """Fits a model of the ring to the steps that come back, and plans the next ones on it."""
 
-    def __init__(self, stages: int, fixed_depth: int | None = None) -> None:
-        self.stages = stages
+    def __init__(self, stages: int, fixed_depth: int | None = None, ceiling: int = 0) -> None:
+        self.stages, self._ceiling = stages, ceiling or max_depth(stages)
         self.fixed_depth = fixed_depth
         self.token_budget = 8192  # the most that a step can hold
         self._host = StepCost(first_fixed_s=1e-3)
@@ -150,7 +150,7 @@ class Pacer:
 
     @property
     def _max_steps(self) -> int:
-        return self.fixed_depth or max_depth(self.stages)
+        return self.fixed_depth or self._ceiling
 
     def _depths(self, load: Load) -> np.ndarray:
         """Those worth trying: every step must fit the budget, and have something in it."""

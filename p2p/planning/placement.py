@@ -2,13 +2,16 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from itertools import accumulate, pairwise
+
+import numpy as np
 
 from p2p.errors import P2PError
 from p2p.planning.devices import Device
 from p2p.planning.model import Model
+from p2p.planning.search import SCHEDULER, Ground, Search
 from p2p.planning.stage import Stage, Step
 from p2p.planning.throughput import Link, Load, Predicted, Speed
 from p2p.shards.plan import Split, check_split, layers_of, least_peak, possible_cuts, split_text
@@ -70,6 +73,21 @@ def best_estimate(deployment: Deployment) -> Estimate:
         if rate(better) <= rate(best) * _NEGLIGIBLE:
             return at(best if rate(best) > rate(roomiest) * _NEGLIGIBLE else roomiest)
         best = better
+
+
+def as_a_pool(deployment: Deployment) -> tuple[Deployment, Split | None, list[Device]]:
+    """The devices that a pool's planner uses, in its order; its cut; and the spares."""
+    devices, link, load = deployment.devices, deployment.link, deployment.load
+    apart = 1 - np.eye(len(devices) + 1)
+    apart[0, SCHEDULER] = apart[SCHEDULER, 0] = 0  # The first device is the leader's.
+    ground = Ground(devices, apart * link.rtt_s / 2, np.full(apart.shape, link.bits_per_s / 8))
+    at_once = replace(load, requests=min(load.requests, deployment.max_running or load.requests))
+    if not (route := Search(deployment.model, at_once, load.length, deployment.int8).best(ground)):
+        return deployment, None, []
+    used = [number for number, _ in route]
+    spares = [device for number, device in enumerate(devices) if number not in used]
+    split = tuple(len(layers) for _, layers in route)
+    return replace(deployment, devices=[devices[number] for number in used]), split, spares
 
 
 def _fullness(load: Load) -> Callable[[Stage], float]:

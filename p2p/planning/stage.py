@@ -15,7 +15,7 @@ from p2p.shards.files import GIB
 _GPU_RESERVE_BYTES = GIB
 _LARGEST_STEP = 8192
 _CPU_RESERVE_BYTES = GIB
-_CPU_CACHE_BYTES = 4 * GIB
+CPU_CACHE_BYTES = 4 * GIB
 # Each logit is written, widened to float32, and read again to sample.
 _LOGIT_BYTES = 16
 
@@ -61,19 +61,32 @@ class Stage:
         return inner + sum(part.size for part in outside)
 
     @property
-    def kv_room(self) -> float:
-        """Bytes left for the KV cache; below zero if the weights do not fit."""
+    def room(self) -> float:
+        """Bytes for weights and KV cache."""
         device, model = self.device, self.model
         if device.is_cpu:
-            free = device.memory_bytes - _CPU_RESERVE_BYTES - self.weight_bytes
-            return min(_CPU_CACHE_BYTES, free / 4) if free > 0 else free
-        step = _LARGEST_STEP * VALUE_BYTES * (4 * model.width + 3 * model.mlp_width / device.count)
-        return device.count * (device.memory_bytes - _GPU_RESERVE_BYTES - step) - self.weight_bytes
+            room = device.memory_bytes - _CPU_RESERVE_BYTES
+        else:
+            step = (
+                _LARGEST_STEP * VALUE_BYTES * (4 * model.width + 3 * model.mlp_width / device.count)
+            )
+            room = device.count * (device.memory_bytes - _GPU_RESERVE_BYTES - step)
+        return room if device.offered_bytes is None else min(room, device.offered_bytes)
 
-    def kv_bytes(self, length: float) -> float:
+    @property
+    def kv_room(self) -> float:
+        """Bytes left for the KV cache; below zero if the weights do not fit."""
+        free = self.room - self.weight_bytes
+        takes_all = free <= 0 or not self.device.is_cpu or self.device.offered_bytes is not None
+        return free if takes_all else min(CPU_CACHE_BYTES, free / 4)
+
+    def kv_bytes(self, length: float, past_window: float = 0) -> float:
         """The KV cache of one request."""
-        owners = ((layer, n) for layer, n in self._kinds.items() if layer.owns_kv)
-        return sum(n * self._kv_bytes(layer) * layer.seen(length) for layer, n in owners)
+        return sum(
+            count * self._kv_bytes(layer) * min(length, layer.seen(length) + past_window)
+            for layer, count in self._kinds.items()
+            if layer.owns_kv
+        )
 
     def _kv_bytes(self, layer: Layer) -> float:
         """GPUs that outnumber the KV heads hold copies of them."""

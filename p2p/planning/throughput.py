@@ -15,8 +15,8 @@ from p2p.planning.pacing import max_depth
 from p2p.planning.stage import Seconds, Step
 
 # Headers and tags add this to a link's bytes, and each hop takes this long besides its delay.
-_WIRE_FACTOR = 1.06
-_HOP_S = 0.4e-3
+WIRE_FACTOR = 1.06
+HOP_S = 0.4e-3
 _PROMPT_PIECES = (128, 256, 512, 1024, 2048, 8192)
 _ROUND_TRIP, _BANDWIDTH = "the link's round trip", "the link's bandwidth"
 
@@ -69,7 +69,7 @@ class Predicted(cost.CostModel):
 
     def __post_init__(self) -> None:
         self._links = len(self.stages) - 1
-        self.latency_s = len(self.stages) * (self.link.rtt_s / 2 + _HOP_S) if self._links else 0
+        self.latency_s = len(self.stages) * (self.link.rtt_s / 2 + HOP_S) if self._links else 0
         self._spent = cache(self._spent_on)
 
     def serving_s(self, tokens: Any, sampled: Any) -> np.ndarray:
@@ -132,7 +132,7 @@ class Predicted(cost.CostModel):
         """A step's time on each stage, and then on each link."""
         prompt = self.load.prompt_tokens
         step = Step(decodes, prompt + self.load.output_tokens / 2, tokens - decodes, prompt)
-        send_s = 8 * tokens * self.token_bytes * _WIRE_FACTOR / self.link.bits_per_s
+        send_s = 8 * tokens * self.token_bytes * WIRE_FACTOR / self.link.bits_per_s
         return [*(stage(step) for stage in self.stages), *[{_BANDWIDTH: send_s}] * self._links]
 
     def _limit(self, tokens: float, decodes: float, seconds: float, depth: int = 1) -> str:

@@ -25,6 +25,12 @@ class Seek(NamedTuple):
     is_on: bool
 
 
+class Heed(NamedTuple):
+    """In a pool: the leader has said this."""
+
+    message: Message
+
+
 class Say(NamedTuple):
     text: str
     is_warning: bool
@@ -34,4 +40,4 @@ class Exit(NamedTuple):
     failure: str | None
 
 
-Action = Send | Load | Seek | Say | Exit
+Action = Send | Load | Seek | Heed | Say | Exit

@@ -5,23 +5,21 @@ on the wire. Any other change to this file needs a new version.
 """
 
 import struct
+from itertools import accumulate
 from typing import Annotated, Any, Literal, NamedTuple, get_args
 
 import msgspec
 
 from p2p.errors import FatalError, P2PError
+from p2p.protocol.pool_messages import Hold, PoolMessage
 from p2p.protocol.speculation import MAX_DRAFT_TOKENS
 from p2p.protocol.stamps import Bytes, StageTime
-from p2p.protocol.wire import Count, Seconds, Wire
+from p2p.protocol.wire import Count, Epoch, Name, Seconds, Wire
 
-PROTOCOL_VERSION = 5
-MAX_NAME_CHARS = 100
+PROTOCOL_VERSION = 6
 
 Scalar = bool | int | float | str | None
 BlockIds = tuple[list[Count], ...]  # a list for each KV cache group
-
-Epoch = Annotated[int, msgspec.Meta(ge=0, lt=2**62)]
-Name = Annotated[str, msgspec.Meta(max_length=MAX_NAME_CHARS)]
 
 # All that the scheduler can ask of a stage, other than to run a step.
 Method = Literal[
@@ -39,6 +37,7 @@ Method = Literal[
     "initialize_from_config",
     "compile_or_warm_up_model",
     "extend_kv_cache",
+    "set_reasoning",
 ]
 
 
@@ -83,6 +82,21 @@ class Stage(Wire):
     node: Name
     layers: Count
     shares_device: bool = False
+    # In a pool: which of the node's devices, and its room for KV cache.
+    device: Count = 0
+    kv_bytes: Bytes = 0
+
+
+Stages = tuple[Stage, ...]
+
+
+def holds(stages: Stages) -> list[tuple[str, Hold]]:
+    """Each stage's node, and the job of its worker."""
+    stops = accumulate(stage.layers for stage in stages)
+    return [
+        (stage.node, Hold(stage.device, stop - stage.layers, stop, stage.kv_bytes))
+        for stage, stop in zip(stages, stops, strict=True)
+    ]
 
 
 class Plan(Wire, tag=2):
@@ -103,6 +117,9 @@ class Assignment(Wire, tag=3):
     folder: str  # the model's config, tokenizer and remote code
     tensors: dict[str, tuple[str, str]]  # each one's file, and its name there
     speculation: dict[str, Any] | None
+    # In a pool, a worker takes all before it for one stage, and all after it for another.
+    hold: Hold | None = None
+    settings: dict[str, Any] = msgspec.field(default_factory=dict)  # that differ from its node's
 
 
 class Setup(Wire):
@@ -230,6 +247,7 @@ class Report(Wire, tag=11):
     direct: bool = True
     rtt_s: Seconds = 0.0
     bytes_per_s: Bytes = 0
+    block_bytes: Bytes = 0  # of its KV cache
 
 
 class Done(Wire, tag=12):
@@ -248,7 +266,8 @@ class Pardon(Wire, tag=14):
 
 
 Routed = Call | Reply | Step | Result | Report
-Message = Routed | Hello | Plan | Assignment | Finish | Abort | Ready | Done | Refusal | Pardon
+Control = Hello | Plan | Assignment | Finish | Abort | Ready | Done | Refusal | Pardon
+Message = Routed | Control | PoolMessage
 ROUTED = get_args(Routed)  # A node passes these on by their headers, unread.
 
 

@@ -1,5 +1,6 @@
 """Which vLLM options hold for the whole ring, which for one stage, and which cannot be used."""
 
+import hashlib
 import json
 from collections.abc import Mapping
 from typing import Any
@@ -22,10 +23,13 @@ ADOPTED = frozenset(
 MATCHED = frozenset(
     """
     hf_overrides model_impl model_class_overrides logits_processors masked_token_ids
-    reasoning_parser reasoning_config watermark_config kv_cache_dtype_skip_layers
-    language_model_only limit_mm_per_prompt
+    watermark_config kv_cache_dtype_skip_layers language_model_only limit_mm_per_prompt
     """.split()  # noqa: SIM905
 )
+# Of those, these name code or hold a secret. A pool's leader hands out the others.
+_NEVER_SENT = frozenset({"model_class_overrides", "logits_processors", "watermark_config"})
+# A worker is told the token ids that come of these, and so needs no tokenizer.
+_OF_REASONING = frozenset({"reasoning_parser", "reasoning_parser_plugin", "reasoning_config"})
 
 # vLLM's variables that limit a request. Every stage checks them, so it takes rank 0's values.
 LIMITS = (
@@ -108,11 +112,32 @@ def matched(options: Mapping[str, Any]) -> dict[str, str]:
     return {k: json.dumps(v, sort_keys=True) for k, v in options.items() if k in MATCHED}
 
 
+def handed_out(options: Mapping[str, Any]) -> dict[str, str]:
+    """What a pool's leader tells its members of these."""
+    return {
+        name: hashlib.sha256(text.encode()).hexdigest() if name in _NEVER_SENT else text
+        for name, text in matched(options).items()
+    }
+
+
+def taken(own: Mapping[str, Any], leader: Mapping[str, str]) -> dict[str, Any]:
+    """A member's options, with those that its leader has handed out."""
+    mine = handed_out(own)
+    for name in sorted(_NEVER_SENT):
+        if mine.get(name) != leader.get(name):
+            raise P2PError(
+                f"the engine option {name} differs from the leader's. It can name code or hold a "
+                "secret, so it is never sent: give the same with --engine-arg."
+            )
+    sent = {name: json.loads(leader[name]) for name in leader.keys() & (MATCHED - _NEVER_SENT)}
+    return {k: v for k, v in own.items() if k not in MATCHED or k in _NEVER_SENT} | sent
+
+
 def adopt(own: Mapping[str, Any], leader: Mapping[str, Scalar]) -> dict[str, Any]:
     """A stage's options under rank 0's."""
     if foreign := leader.keys() - ADOPTED:
         raise ProtocolError(f"rank 0 may not set {min(foreign)!r} on another stage.")
-    return {name: value for name, value in own.items() if name not in ADOPTED} | dict(leader)
+    return {k: v for k, v in own.items() if k not in ADOPTED | _OF_REASONING} | dict(leader)
 
 
 def overruled(own: Mapping[str, Any], leader: Mapping[str, Scalar]) -> list[str]:

@@ -92,6 +92,32 @@ def adopt(own: Speculation | None, draft_tokens: int) -> Speculation | None:
     return (own or {"method": "ngram"}) | {"num_speculative_tokens": draft_tokens}
 
 
+def may_be_a_head(config: Speculation | None) -> bool:
+    return config is not None and not is_lookup(config)
+
+
+def handed_out(config: Speculation | None) -> dict[str, int | str] | None:
+    """What a pool's leader tells its members."""
+    if not may_be_a_head(config):
+        return None
+    assert config is not None
+    sent = {key: value for key, value in config.items() if key not in ("model", _TABLE)}
+    taken(sent, None)
+    return sent
+
+
+def taken(sent: Mapping[str, int | str] | None, model: str | None) -> Speculation | None:
+    """A member's config. `model` is where it has put the draft model, if there is one."""
+    if sent is None:
+        return None
+    for key, value in sent.items():
+        if key not in ("method", "num_speculative_tokens") or "custom" in str(value):
+            raise P2PError(
+                f"{key[:80]} in speculative_config cannot be used in a pool. Leave it out."
+            )
+    return dict(sent) | ({"model": model} if model else {})
+
+
 def lengths(most: int) -> list[int]:
     """The draft lengths that a model drafts at, longest first. Each has CUDA graphs of its own."""
     return sorted({most * eighths // 8 for eighths in (8, 6, 4, 3, 2)} - {0} | {1}, reverse=True)

@@ -44,7 +44,7 @@ class Trip:
 
     work: Work
     times: Sequence[StageTime]
-    back_at: float  # on rank 0's clock
+    back_at: float  # on the first stage's clock
     result_bytes: int
     draft_s: float = 0.0
 

@@ -9,6 +9,7 @@ Events come in as calls, and actions go out as their results. Starting and recov
 4. Any loss makes the plan void. Frames carry their epoch, so those of a void plan go nowhere.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
 
 from msgspec.structs import replace
@@ -25,7 +26,49 @@ _MAX_REASON_CHARS = 4000
 Planner = Callable[[Sequence[tuple[str, Hello]]], tuple[m.Stage, ...]]
 
 
-class RingState:
+def cleaned(text: str) -> str:
+    """A peer's words, fit to be shown."""
+    return "".join(c if c.isprintable() else " " for c in text[:_MAX_REASON_CHARS])
+
+
+class Routing(ABC):
+    """What every node has, on a ring of fixed ranks or in a pool: a plan to pass frames on by."""
+
+    def __init__(self, me: str, leader: str | None) -> None:
+        self.me, self.leader = me, leader
+        self.plan: Plan | None = None
+        self.has_ended = False
+
+    def route(self, sender: str, header: Header) -> str | int | None:
+        """Where a step, call or answer goes: to a node, the scheduler, or a stage that is here.
+
+        None if it is of a plan that is void.
+        """
+        plan, kind, stage = self.plan, header.kind, header.stage
+        if plan is None or header.epoch != plan.epoch:
+            return None
+        stages = plan.stages
+        if stage < len(stages) and (kind is not m.Result or stage == len(stages) - 1):
+            if kind is m.Step or kind is m.Call:
+                source = stages[stage - 1].node if kind is m.Step and stage else self.leader
+                if sender == source and self.me in (sender, stages[stage].node):
+                    return stage if stages[stage].node == self.me else stages[stage].node
+            elif sender == stages[stage].node and self.me in (sender, self.leader):
+                return SCHEDULER if self.me == self.leader else self.leader
+        raise ProtocolError(f"a {kind.__name__} message that is not its to send.")
+
+    @abstractmethod
+    def receive(self, sender: str, message: m.Message) -> list[Action]: ...
+
+    @abstractmethod
+    def garbled(self, sender: str, problem: str) -> list[Action]:
+        """`problem` reads on from "it sent"."""
+
+    @abstractmethod
+    def leave(self, farewell: Abort) -> list[Action]: ...
+
+
+class RingState(Routing):
     def __init__(
         self,
         me: str,
@@ -37,15 +80,13 @@ class RingState:
         first_epoch: int = 0,
     ) -> None:
         """Rank 0 is the leader. `linked_ranks` are those that this node needs links to."""
-        self.me = me
-        self.plan: Plan | None = None
+        super().__init__(me, me if rank == 0 else None)
         self.loss: Abort | None = None  # what broke the ring, until it is ready again
-        self.has_run = self.has_ended = False
+        self.has_run = False
         self._rank, self._linked_ranks, self._hello = rank, linked_ranks, hello
         self._timeout_s = self._left_s = rejoin_timeout_s
         self._now_s = 0.0
         self._links: dict[str, int] = {}  # each linked node's rank
-        self._leader = me if rank == 0 else None
         self._is_present = False  # whether our Hello stands
         self._farewells: dict[str, Abort] = {}  # of neighbours whose links are about to close
         self._workers: dict[int, tuple[int, ...]] = {}  # by stage, the cut that each has loaded
@@ -61,7 +102,7 @@ class RingState:
     def linked(self, node: str, rank: int) -> list[Action]:
         self._links[node] = rank
         if rank == 0:
-            self._leader = node
+            self.leader = node
         return self._advance()
 
     def unlinked(self, node: str, reason: str) -> list[Action]:
@@ -108,33 +149,14 @@ class RingState:
         if self.has_ended:
             return []
         if isinstance(message, Abort):
-            text = message.reason[:_MAX_REASON_CHARS]
-            message = replace(message, reason="".join(c if c.isprintable() else " " for c in text))
+            message = replace(message, reason=cleaned(message.reason))
         if sender == SCHEDULER:
             return self._from_scheduler(message)
         if self._rank == 0:
             return self._from_follower(sender, message)
-        if sender == self._leader:
+        if sender == self.leader:
             return self._from_leader(sender, message)
         return self._from_neighbour(sender, message)
-
-    def route(self, sender: str, header: Header) -> str | int | None:
-        """Where a step, call or answer goes: to a node, the scheduler, or a stage that is here.
-
-        None if it is of a plan that is void.
-        """
-        plan, kind, stage = self.plan, header.kind, header.stage
-        if plan is None or header.epoch != plan.epoch:
-            return None
-        stages = plan.stages
-        if stage < len(stages) and (kind is not m.Result or stage == len(stages) - 1):
-            if kind is m.Step or kind is m.Call:
-                source = stages[stage - 1].node if kind is m.Step and stage else self._leader
-                if sender == source and self.me in (sender, stages[stage].node):
-                    return stage if stages[stage].node == self.me else stages[stage].node
-            elif sender == stages[stage].node and self.me in (sender, self._leader):
-                return SCHEDULER if self._rank == 0 else self._leader
-        raise ProtocolError(f"a {kind.__name__} message that is not its to send.")
 
     def _from_scheduler(self, message: m.Message) -> list[Action]:
         is_current = self.plan is not None and getattr(message, "epoch", None) == self.plan.epoch
@@ -191,9 +213,9 @@ class RingState:
         if self.has_ended or self.plan or len(self._links) < len(self._linked_ranks):
             return []
         if self._rank > 0:
-            assert self._leader is not None
+            assert self.leader is not None
             was_present, self._is_present = self._is_present, True
-            return [] if was_present else [Send(self._leader, self._hello)]
+            return [] if was_present else [Send(self.leader, self._hello)]
         if len(self._hellos) < len(self._links) or self._is_refused:
             return []
         others = sorted(self._hellos.items(), key=lambda pair: self._links[pair[0]])
@@ -229,9 +251,9 @@ class RingState:
         """A loss that the leader may not know of."""
         if self._rank == 0 or not self._is_present or not self._survives(abort):
             return self._lose(abort)
-        assert self._leader is not None
+        assert self.leader is not None
         self._is_present = False
-        return [Send(self._leader, abort), *self._lose(abort)]
+        return [Send(self.leader, abort), *self._lose(abort)]
 
     def _lose(self, abort: Abort) -> list[Action]:
         if self.has_ended or not self._survives(abort):

@@ -1,4 +1,4 @@
-"""A ring as rank 0 sees it at one moment. Totals count from rank 0's start, and never fall."""
+"""A ring or a pool as rank 0 sees it at one moment. Totals count from its start."""
 
 from typing import Literal
 
@@ -49,3 +49,60 @@ class RingStatus(msgspec.Struct):
     running: int = 0
     waiting: int = 0
     recoveries: int = 0
+
+
+POOL_STATUS_VERSION = 1
+
+# For memory; for members to fetch and load their layers; for the ring to start.
+PoolState = Literal["waiting", "preparing", "loading", "ready"]
+Role = Literal["stage", "preparing", "spare", "leaving", "unusable"]
+
+
+class DeviceStatus(msgspec.Struct):
+    name: str
+    is_cpu: bool
+    count: int
+    usable_bytes: int  # of each
+    offered_bytes: int
+    bytes_per_s: float
+    flops: float
+
+
+class MemberStatus(msgspec.Struct):
+    """Its texts are the member's own words."""
+
+    name: str
+    id: str
+    is_leader: bool
+    role: Role
+    layers: list[tuple[int, int]]  # the first and the last, on each device
+    next_layers: list[tuple[int, int]]  # that it is getting ready to hold
+    devices: list[DeviceStatus]
+    doing: str
+    done_bytes: int  # of what it is downloading
+    total_bytes: int
+    fetched_bytes: int  # of this model, since it started
+    problem: str
+    path: Literal["direct", "relayed"] | None  # to the leader
+    rtt_s: float | None
+    paths: dict[str, Literal["direct", "relayed", "down"]]  # to the other members, by name
+
+
+class Change(msgspec.Struct):
+    at: float  # Unix time
+    text: str
+    is_warning: bool
+
+
+class PoolStatus(msgspec.Struct, kw_only=True):
+    version: int = POOL_STATUS_VERSION
+    at: float = 0.0  # Unix time
+    model: str
+    state: PoolState
+    reason: str  # what it lacks, or why the plan is as it is
+    members: list[MemberStatus]  # in the order that steps go, and then the others
+    changes: list[Change]
+    plans: int  # since the leader started
+    can_switch: bool
+    dtype: str | None  # as the leader was given them
+    max_model_len: int | None

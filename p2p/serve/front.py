@@ -9,6 +9,7 @@ import threading
 from contextlib import suppress
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any, Self
 
 from p2p.errors import P2PError
@@ -26,6 +27,7 @@ class Start:
     log_level: str | None
     socket_fd: int | None = None
     gate: Gate = field(default_factory=Gate)
+    pool_file: Path | None = None  # its status
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,7 @@ class Connect:
     input_address: str
     output_address: str
     max_queued: int
+    tool_parser: str | None  # unless its flags name one
 
 
 @dataclass(frozen=True)

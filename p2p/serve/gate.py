@@ -10,7 +10,7 @@ from p2p.serve.refusals import Answer
 
 HEALTH = ("/health", "/ping")
 # vLLM's own check of the key covers /v1, and leaves /invocations and /tokenize open.
-_OPEN = (*HEALTH, "/metrics", "/ring")
+_OPEN = (*HEALTH, "/metrics", "/ring", "/")
 _POOLING = ("embeddings", "embed", "pooling", "classify", "score", "rerank")
 
 

@@ -6,12 +6,13 @@ import ipaddress
 import select
 import socket
 import threading
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from http import HTTPStatus
 from typing import Self
 
 from p2p.errors import P2PError
-from p2p.origins import Origins
+from p2p.origins import Headers, Origins
 from p2p.serve import refusals
 
 _BACKLOG = 2048
@@ -19,11 +20,18 @@ _LOOK_S = 0.05
 _CLIENT_S = 0.2
 
 
-class Listener:
-    """Answers every request with 503, until it is handed over."""
+Pages = Callable[[str, str, Headers, Sequence[object]], refusals.Answer]  # as Gate.answer
 
-    def __init__(self, host: str, port: int, origins: Origins) -> None:
-        self._origins = origins
+
+def _starting(*_: object) -> refusals.Answer:
+    return refusals.error(503, "the server is starting.", status="starting")
+
+
+class Listener:
+    """Until it is handed over, it answers with `pages`, which by default say 503."""
+
+    def __init__(self, host: str, port: int, origins: Origins, pages: Pages = _starting) -> None:
+        self._origins, self._pages = origins, pages
         try:
             family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
             self.socket = socket.create_server(address[:2], family=family, backlog=_BACKLOG)
@@ -66,20 +74,23 @@ class Listener:
                     self.socket.accept()[0] as client,
                 ):
                     client.settimeout(_CLIENT_S)
-                    client.sendall(self._response(client.recv(1 << 16)))
+                    client.sendall(self._response(client.recv(1 << 16), client.getsockname()))
                     client.recv(1 << 20)  # closing on an unread body would reset the connection
 
-    def _response(self, request: bytes) -> bytes:
-        asked = http.client.parse_headers(io.BytesIO(request.partition(b"\n")[2]))
+    def _response(self, request: bytes, address: Sequence[object]) -> bytes:
+        line, _, rest = request.partition(b"\n")
+        method, path, *_ = [*line.decode("latin-1").split(), "", ""]
+        asked = {
+            name.lower(): value.encode("latin-1").decode(errors="surrogateescape")
+            for name, value in reversed(http.client.parse_headers(io.BytesIO(rest)).items())
+        }
         if objection := self._origins.objection(asked):
             status, body, headers = refusals.error(403, objection)
-        elif request.startswith(b"OPTIONS "):
+        elif method == "OPTIONS":
             status, body, headers = refusals.Answer(200, b"", {})
         else:
-            status, body, headers = refusals.error(
-                503, "the server is starting.", status="starting"
-            )
-        headers |= self._origins.cors(asked)
+            status, body, headers = self._pages(method, path.partition("?")[0], asked, address)
+        headers = headers | self._origins.cors(asked)
         headers |= {"Content-Length": str(len(body)), "Connection": "close"}
         lines = [f"HTTP/1.1 {status} {HTTPStatus(status).phrase}"]
         lines += [f"{name}: {value}" for name, value in headers.items()]

@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect, Request
@@ -13,7 +14,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from p2p.data.values import BadValue
 from p2p.origins import Origins
 from p2p.protocol.status import RingStatus
-from p2p.serve import guided, refusals
+from p2p.serve import guided, page, refusals
 from p2p.serve.gate import HEALTH, Gate
 from p2p.serve.refusals import Answer
 
@@ -42,10 +43,11 @@ class Middleware:
         max_running: int,
         max_queued: int,
         keep_alive_s: float,
+        pool_file: Path | None = None,
     ) -> None:
         self._app, self._gate, self._latest = app, gate, latest
         self._max_running, self._max_queued = max_running, max_queued
-        self._keep_alive_s = keep_alive_s
+        self._keep_alive_s, self._pool_file = keep_alive_s, pool_file
         self._open = self._held = 0  # those that are held wait for the ring, and count as open
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -57,6 +59,8 @@ class Middleware:
         answer = self._gate.answer(method, path, headers, scope["server"])
         if answer is None and path in HEALTH:
             answer = self._ill_health(self._gate.has_key(headers))
+        elif answer is None and method == "GET":
+            answer = page.answer(path, self._latest, self._pool_file)
         elif answer is None and method == "POST":
             answer = await self._run(path, scope, receive, send)
             if answer is None:

@@ -1,14 +1,26 @@
 """Each setting, once: its type, default, help and variable."""
 
+import math
 import os
+import re
+import socket
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, SecretStr
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    JsonValue,
+    SecretStr,
+)
 
 from p2p.configs.values import ENGINE_ARGUMENTS, switch
 from p2p.protocol.speculation import MAX_DRAFT_TOKENS
-from p2p.transport.options import MAX_WORLD_SIZE, LinkOptions
+from p2p.transport.options import MAX_WORLD_SIZE, LinkOptions, is_address
 from p2p.transport.roster_file import read_roster
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -32,6 +44,19 @@ _OFF_FOR_FALSE = BeforeValidator(lambda value: "off" if switch(value) is False e
 Relay = Annotated[str, _OFF_FOR_FALSE]
 Proxy = Annotated[SecretStr, _OFF_FOR_FALSE]
 Length = Annotated[int, Field(ge=-1), _if_text(lambda text: -1 if text == "auto" else text)]
+Gibibytes = Annotated[
+    float, Field(ge=0, le=2**20), _if_text(lambda text: re.sub(r"(?i)\s*G(i?B)?$", "", text))
+]
+Name = Annotated[str, Field(pattern=r"^\w[\w.-]{0,63}$")]
+
+
+def _address(text: str) -> str:
+    if not is_address(text):
+        raise ValueError("give HOST:PORT, such as home.example.org:4000")
+    return text
+
+
+Address = Annotated[str, AfterValidator(_address)]
 
 
 class Group:
@@ -61,12 +86,13 @@ class Shown:
 MODEL = Group("model")
 ENGINE = Group("engine", "vLLM's options. The first four are rank 0's to decide for all.")
 PIPELINE = Group("pipeline")
+POOL = Group("pool", "Machines join with `p2p join`, and the leader places the layers.")
 RECOVERY = Group("recovery")
 SPECULATION = Group("speculation", "Check several draft tokens in a trip. The output is unchanged.")
 SERVER = Group("server", "Any other flag is read as `vllm serve` reads it.")
 PROMPTS = Group("prompts")
 SAMPLING = Group("sampling", "A row's own value comes first, then these, then the model's config.")
-GROUPS = MODEL, ENGINE, PIPELINE, RECOVERY, SPECULATION, SERVER, PROMPTS, SAMPLING
+GROUPS = MODEL, ENGINE, POOL, PIPELINE, RECOVERY, SPECULATION, SERVER, PROMPTS, SAMPLING
 
 
 class Settings(BaseModel):
@@ -89,6 +115,14 @@ class Settings(BaseModel):
     enforce_eager: bool | None = ENGINE("", "no compiling, no CUDA graphs")
     tensor_parallel_size: Positive | None = ENGINE("N", "this stage's GPUs, or auto for all")
     engine_args: Arguments = ENGINE(None, "any other of vLLM's engine arguments", {})
+
+    invite: bool = POOL("", "lead a pool, and print its invitation", False)
+    invite_file: HomePath | None = POOL("FILE", "the invitation, which the leader writes there")
+    memory: Gibibytes | None = POOL("GIB", "for weights and KV cache; by default what is free")
+    cache_size: Gibibytes | None = POOL("GIB", "for fetched weights; by default half the free disk")
+    name: Name | None = POOL("NAME", "of this machine; by default its host name")
+    advertise: Address | None = POOL("HOST:PORT", "a UDP port that a router forwards here")
+    pool: str = POOL("NAME", "which of the pools that this user leads", "default")
 
     stages: Size | None = PIPELINE("N", "run a whole pipeline of N stages on this machine")
     rank: int = PIPELINE("N", "this stage", 0, env="RANK", ge=0)
@@ -129,6 +163,9 @@ class Settings(BaseModel):
     host: str = SERVER("HOST", "the address to listen on", "127.0.0.1", min_length=1)
     port: int = SERVER("PORT", "0 is any that is free", 8000, ge=0, le=65535)
     url_file: HomePath | None = SERVER("FILE", "write the server's address there")
+    parsers: Annotated[Literal["auto", "off"], _OFF_FOR_FALSE] = SERVER(
+        "HOW", "for tool calls and thinking: auto or off", "auto"
+    )
     max_queued: int = SERVER("N", "waiting requests, beyond which 503", 1024, ge=0)
 
     chat: bool = PROMPTS("", "apply the chat template to each prompt", False)
@@ -173,6 +210,40 @@ class Settings(BaseModel):
             silence_timeout_s=self.silence_timeout or SILENCE_S,
             healthy_silence_s=HEALTHY_SILENCE_S if is_adaptive else None,
             rejoin_timeout_s=self.rejoin_timeout,
+        )
+
+    @property
+    def leads_a_pool(self) -> bool:
+        return self.invite or self.invite_file is not None
+
+    @property
+    def machine_name(self) -> str:
+        return self.name or socket.gethostname().partition(".")[0][:64]
+
+    @property
+    def cache_bytes(self) -> float | None:
+        return None if self.cache_size is None else self.cache_size * 2**30
+
+    @property
+    def patience_s(self) -> float:
+        """A pool waits for ever for what it lacks, unless told otherwise."""
+        return self.rejoin_timeout if "rejoin_timeout" in self.model_fields_set else math.inf
+
+    def pool_link_options(self, leaders_relay: str | None) -> LinkOptions:
+        alone = {
+            "rank": 0,
+            "world_size": 1,
+            "iroh_peer_id": None,
+            "rendezvous": None,
+            "roster": None,
+        }
+        forwarded = int(self.advertise.rpartition(":")[2]) if self.advertise else 0
+        return replace(
+            self.model_copy(update=alone).link_options,
+            seed=None,
+            port=self.iroh_port or forwarded,
+            relay=self.iroh_relay or leaders_relay,
+            purpose="pool",
         )
 
     @property

@@ -114,6 +114,8 @@ def _told_to_wait(response: httpx2.Response, otherwise: int) -> int:
 class Repo(Store):
     """One commit of a repo. Its folder is the snapshot in the Hub cache."""
 
+    is_on_the_hub = True
+
     def __init__(self, repo: str, prefix: str, folder: Path, cache: Cache):
         self.repo, self.prefix, self.cache = repo, prefix, cache
         self.commit = (folder.parent if prefix else folder).name

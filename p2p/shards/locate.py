@@ -168,7 +168,7 @@ def _prepare_whole(checkpoint: Checkpoint, rank: int, cache: Cache, split: Split
     texts = [name for name in checkpoint.side_files if name.endswith(".json")]
     is_utf8 = all(json.detect_encoding(_first_bytes(store, name)) == "utf-8" for name in texts)
     if not is_utf8 or misleads_vllm(store, checkpoint.metadata):
-        folder = _derive_folder(checkpoint, checkpoint.config, tensors, cache)
+        folder = derive_folder(checkpoint, checkpoint.config, tensors, cache)
     return StageWeights(folder, {t.name: (paths[t.file], t.name) for t in tensors})
 
 
@@ -212,7 +212,7 @@ def _prepare_renumbered(
     store.fetch([*checkpoint.side_files, *sorted({t.file for t in named.values()})])
     renamed = [msgspec.structs.replace(tensor, name=name) for name, tensor in named.items()]
     return StageWeights(
-        _derive_folder(checkpoint, config, renamed, cache),
+        derive_folder(checkpoint, config, renamed, cache),
         {name: (store.folder / tensor.file, tensor.name) for name, tensor in named.items()},
     )
 
@@ -223,7 +223,7 @@ def _check_stage(split: Split, rank: int, config: Config) -> None:
         raise P2PError(f"the split {split_text(split)} has no stage for rank {rank}.")
 
 
-def _derive_folder(
+def derive_folder(
     checkpoint: Checkpoint, config: Config, tensors: list[Tensor], cache: Cache
 ) -> Path:
     """A folder in the cache with this config and the checkpoint's other small files.

@@ -55,7 +55,7 @@ def possible_cuts(config: Config) -> list[int]:
     return [cut for cut in range(1, config.num_layers) if cut not in barred]
 
 
-def _stateless_layers(config: Config) -> set[int]:
+def stateless_layers(config: Config) -> set[int]:
     """Those with neither attention nor recurrence. vLLM cannot run a stage of such alone."""
     kinds = config.per_layer(*_LAYER_KINDS) or [""] * config.num_layers
     return {
@@ -80,7 +80,7 @@ def check_split(split: Split, config: Config) -> None:
                 f"cache it reads. A stage of this model can start only at layer "
                 f"{', '.join(map(str, [0, *possible]))}."
             )
-    stateless = _stateless_layers(config)
+    stateless = stateless_layers(config)
     for stage in range(len(split)):
         if stateless.issuperset(layers_of(split, stage)):
             raise P2PError(
@@ -151,7 +151,7 @@ def least_peak(
             f"together, which leaves at most {len(edges) - 1}."
         )
 
-    stateless = _stateless_layers(config)
+    stateless = stateless_layers(config)
 
     def size_of(stage: int, layers: range) -> float:
         return math.inf if stateless.issuperset(layers) else load(stage, layers)

@@ -32,6 +32,8 @@ class Cache:
 class Store:
     """A folder of files. A subclass may have files that are not in the folder yet."""
 
+    is_on_the_hub = False
+
     def __init__(self, name: str, folder: Path, sizes: dict[str, int], revision: str | None):
         self.name = name
         self.folder = folder

@@ -4,10 +4,11 @@ import logging
 import math
 import shutil
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import groupby
 from pathlib import Path
 
@@ -48,26 +49,26 @@ JOURNAL_EVERY_S = 0.5
 class WeightFile:
     name: str
     header: bytes
-    tensors: list[Tensor]  # all from one file of the source
+    tensors: list[Tensor]
 
-    @property
+    @cached_property
     def size(self) -> int:
         return len(self.header) + sum(tensor.size for tensor in self.tensors)
 
-    def stream(self, store: Store, skip: int) -> Iterator[bytes]:
+    def stream(self, store: Store, skip: int, stop: int | None = None) -> Iterator[bytes]:
         """The file's bytes after the first `skip`. Neighbouring tensors make one request."""
-        yield self.header[skip:]
-        skip = max(skip - len(self.header), 0)
-        runs: list[list[int]] = []
+        stop, at = self.size if stop is None else stop, len(self.header)
+        yield self.header[skip:stop]
+        runs: list[tuple[str, int, int]] = []
         for tensor in self.tensors:
-            if runs and sum(runs[-1]) == tensor.start:
-                runs[-1][1] += tensor.size
-            else:
-                runs.append([tensor.start, tensor.size])
-        for start, size in runs:
-            if size > skip:
-                yield from store.stream(self.tensors[0].file, start + skip, size - skip)
-            skip = max(skip - size, 0)
+            joins = runs and (runs[-1][0], runs[-1][2]) == (tensor.file, tensor.start)
+            start = runs.pop()[1] if joins else tensor.start
+            runs.append((tensor.file, start, tensor.start + tensor.size))
+        for file, start, end in runs:
+            low, high = max(skip - at, 0), min(stop - at, end - start)
+            if low < high:
+                yield from store.stream(file, start + low, high - low)
+            at += end - start
 
     def starts(self, path: Path) -> bool:
         """Whether `path` is laid out as this file."""
@@ -77,20 +78,28 @@ class WeightFile:
             return earlier.read(len(self.header)) == self.header
 
 
+def in_portions(tensors: Iterable[Tensor], max_bytes: int) -> list[list[Tensor]]:
+    portions: list[list[Tensor]] = []
+    room = -1
+    for tensor in tensors:
+        if tensor.size > room:
+            portions.append([])
+            room = max_bytes
+        portions[-1].append(tensor)
+        room -= tensor.size
+    return portions
+
+
 def weight_files(checkpoint: Checkpoint, layers: range) -> list[WeightFile]:
     # Wider types go first, so that every tensor starts at a multiple of its element's size.
     ordered = sorted(
         checkpoint.layout.of_stage(layers), key=lambda t: (t.file, -BITS[t.dtype], t.start, t.size)
     )
-    groups: list[list[Tensor]] = []
-    for _, tensors in groupby(ordered, key=lambda tensor: tensor.file):
-        room = -1
-        for tensor in tensors:
-            if tensor.size > room:
-                groups.append([])
-                room = FILE_BYTES
-            groups[-1].append(tensor)
-            room -= tensor.size
+    groups = [
+        group
+        for _, tensors in groupby(ordered, key=lambda tensor: tensor.file)
+        for group in in_portions(tensors, FILE_BYTES)
+    ]
     return [
         WeightFile(
             f"stage-{number:05}-of-{len(groups):05}.safetensors",

@@ -1,7 +1,7 @@
 """What two stages tell each other before there is a link, and when they disagree."""
 
 import struct
-from typing import Annotated
+from typing import Annotated, TypeVar
 
 import iroh
 import msgspec
@@ -14,6 +14,7 @@ MAX_GREETING_BYTES = 256 * 1024
 MAX_FAULT_LETTERS = 1000
 LENGTH = struct.Struct("<I")
 
+T = TypeVar("T")
 Number = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
 
 
@@ -50,25 +51,37 @@ class BadGreeting(Exception):
     pass
 
 
-async def write_greeting(stream: iroh.BiStream, message: Greeting) -> None:
+async def write_greeting(stream: iroh.BiStream, message: msgspec.Struct) -> None:
     data = msgspec.json.encode(message)
     await stream.send().write_all(LENGTH.pack(len(data)) + data)
 
 
 async def read_greeting(stream: iroh.BiStream) -> Greeting:
+    return decode_greeting(await _read(stream))
+
+
+def decode_greeting(data: bytes) -> Greeting:
+    basics = _decode(data, Basics)
+    if basics.version != VERSION:
+        return Greeting(basics.version, basics.rank, basics.world_size)
+    return _decode(data, Greeting)
+
+
+async def read_message(stream: iroh.BiStream, kind: type[T]) -> T:
+    return _decode(await _read(stream), kind)
+
+
+async def _read(stream: iroh.BiStream) -> bytes:
     incoming = stream.recv()
     (size,) = LENGTH.unpack(await incoming.read_exact(LENGTH.size))
     if size > MAX_GREETING_BYTES:
         raise BadGreeting("its greeting is oversized")
-    return _decode(await incoming.read_exact(size))
+    return await incoming.read_exact(size)
 
 
-def _decode(data: bytes) -> Greeting:
+def _decode(data: bytes, kind: type[T]) -> T:
     try:
-        basics = msgspec.json.decode(data, type=Basics)
-        if basics.version != VERSION:
-            return Greeting(basics.version, basics.rank, basics.world_size)
-        return msgspec.json.decode(data, type=Greeting)
+        return msgspec.json.decode(data, type=kind)
     except (ValueError, RecursionError, msgspec.DecodeError) as error:
         raise BadGreeting("its greeting is garbled") from error
 

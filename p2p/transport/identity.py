@@ -80,7 +80,8 @@ def stage_key(options: LinkOptions, next_id: str | None = None) -> Iterator[byte
                 elif options.key_file:
                     secret = _named_key(options.key_file.expanduser(), held)
                 else:
-                    secret = _default_key(options.rank, next_id, held)
+                    role = "member" if options.purpose == "pool" else f"rank{options.rank}"
+                    secret = _default_key(role, next_id, held)
             except OSError as error:
                 raise LinkError(
                     f"cannot keep this stage's key in {options.key_file or error.filename}: "
@@ -119,13 +120,13 @@ def _named_key(path: Path, held: ExitStack) -> bytes:
     return secret
 
 
-def _default_key(rank: int, next_id: str | None, held: ExitStack) -> bytes:
+def _default_key(role: str, next_id: str | None, held: ExitStack) -> bytes:
     """The first key of this host and rank that no running stage holds.
 
     Each key has a note of the next stage that it last ran with, and a matching one goes first,
     so that two pipelines keep their ids in whichever order they restart.
     """
-    stem = f"{socket.gethostname()}-rank{rank}"
+    stem = f"{socket.gethostname()}-{role}"
     slots = [state_folder() / "keys" / f"{stem}-{slot}.key" for slot in range(MAX_KEY_SLOTS)]
 
     def note(path: Path) -> Path:
@@ -139,7 +140,7 @@ def _default_key(rank: int, next_id: str | None, held: ExitStack) -> bytes:
             for old in path.parent.glob(f"{path.stem}.next-*"):
                 old.unlink(missing_ok=True)
             note(path).touch()
-        log.debug("rank %d keeps its key in %s", rank, path)
+        log.debug("this node keeps its key in %s", path)
         return secret
     raise LinkError(f"all {MAX_KEY_SLOTS} default keys are in use. Set P2P_KEY_FILE.")
 

@@ -1,7 +1,6 @@
 """One two-way link: its frames, its heartbeat, and what is known of its path."""
 
 import asyncio
-import functools
 import logging
 import threading
 import time
@@ -31,8 +30,8 @@ LAST_FRAMES_S = 0.5
 PROBE_S = 2  # at least, for a peer to answer through a relay
 FAILOVER_S = 20  # iroh leaves a dead direct path for the relay after 15 s, which cannot be set
 
-OnFrame = Callable[[int, memoryview], None]
-OnLost = Callable[[int, str], None]
+OnFrame = Callable[[memoryview], None]
+OnLost = Callable[[str], None]  # the reason reads on from "it"
 # Each connection, with the stream on which the two ends greeted.
 Connections = list[tuple[iroh.Connection, iroh.BiStream]]
 
@@ -46,6 +45,7 @@ class LinkStatus:
     queued_bytes: int  # given to `send`, and not yet to iroh, which holds up to 10 MB a connection
     window_bytes: int = 0  # the congestion windows: QUIC sends this much a round trip at most
     bytes_per_s: float | None = None  # how fast our large frames arrive, as the peer timed them
+    address: str = ""  # of the peer as its packets come, on a direct path
 
 
 class Link:
@@ -54,12 +54,13 @@ class Link:
     def __init__(
         self,
         options: LinkOptions,
-        rank: int,
+        name: str | None,
         connections: Connections,
         on_frame: OnFrame,
         on_lost: OnLost,
     ) -> None:
-        self._options, self._rank, self._on_lost = options, rank, on_lost
+        """Its path is logged if it has a `name`, which reads on from "link"."""
+        self._options, self._name, self._on_lost = options, name, on_lost
         self._connections = [connection for connection, _ in connections]
         self._sending = threading.Lock()
         self._open = True
@@ -73,16 +74,18 @@ class Link:
         self._outlets = [Outlet(connection, self._broken) for connection in self._connections]
         on_ring = len(connections) > 1
         self._paddings = [Padding(stream, self._broken) for _, stream in connections if on_ring]
-        deliver = functools.partial(on_frame, rank)
         self._jobs = [
-            Job(receive(self._inlets, deliver, self._heartbeat.time_frame), self._received_all),
+            Job(receive(self._inlets, on_frame, self._heartbeat.time_frame), self._received_all),
             Job(self._hear_heartbeats(), self._broken),
             *(outlet.job for outlet in self._outlets),
             *(job for padding in self._paddings for job in padding.jobs),
         ]
         self._look_at_paths()
         self._tasks = [asyncio.create_task(self._watch())]
-        if rank == options.next_rank:
+
+    def keep_windows_open(self) -> None:
+        """For a link that steps leave by."""
+        if len(self._tasks) == 1 and self._open:
             self._tasks.append(asyncio.create_task(self._keep_windows_open()))
 
     def send(self, parts: Sequence[bytes | memoryview]) -> None:
@@ -90,7 +93,7 @@ class Link:
         size = sum(map(len, views))
         if size > MAX_FRAME_BYTES:
             raise LinkError(
-                f"a message of {size} bytes for rank {self._rank} is over the limit of "
+                f"a message of {size} bytes {self._name} is over the limit of "
                 f"{MAX_FRAME_BYTES}. Lower max_num_batched_tokens."
             )
         width = min(1 + size // self._burst_bytes, len(self._outlets))
@@ -110,6 +113,7 @@ class Link:
             queued_bytes=sum(outlet.accepted_bytes for outlet in self._outlets) - sent,
             window_bytes=sum(path.window_bytes for path in self._paths),
             bytes_per_s=self._heartbeat.bytes_per_s,
+            address=self._paths[0].address if self._direct else "",
         )
 
     async def close(self, timeout_s: float) -> None:
@@ -132,13 +136,13 @@ class Link:
         self._open = False
         self._ended.set()
         for connection in self._connections:
-            connection.close(0, f"rank {self._rank} {reason}".encode())
+            connection.close(0, f"the other end {reason}".encode())
         # Only now: a job's streams end with it, which the peer would take for a clean close.
         for job in self._jobs:
             job.close()
         for task in self._tasks:
             task.cancel()
-        self._on_lost(self._rank, reason)
+        self._on_lost(reason)
 
     def _received_all(self, error: Exception | None) -> None:
         self._end(CLOSED_CLEANLY if error is None else self._reason(error))
@@ -154,7 +158,7 @@ class Link:
         if isinstance(error, iroh.IrohError):
             causes = (connection.close_reason() for connection in self._connections)
             return f"dropped its link ({printable(next(filter(None, causes), error.message()))})"
-        log.debug("handling a frame from rank %d failed", self._rank, exc_info=error)
+        log.debug("handling a frame on the link %s failed", self._name, exc_info=error)
         return f"sent a frame that could not be handled ({printable(str(error))})"
 
     async def _watch(self) -> None:
@@ -215,12 +219,11 @@ class Link:
         rtt_s = self._heartbeat.rtt_s
         self._burst_bytes = burst_bytes(paths, rtt_s)
         low, high = sorted((rtt_s, self._logged_rtt_s))
-        if switched or high > 2 * low + 0.02:
+        if self._name and (switched or high > 2 * low + 0.02):
             self._logged_rtt_s = rtt_s
             log.info(
-                "link from rank %d to rank %d: %s, round trip %s ms",
-                self._options.rank,
-                self._rank,
+                "link %s: %s, round trip %s ms",
+                self._name,
                 "direct" if direct else "relayed",
                 round(rtt_s * 1000) or "under 1",
             )
@@ -258,5 +261,6 @@ def _selected_path(connection: iroh.Connection) -> Path | None:
                 stats.cwnd,
                 stats.udp_tx_bytes,
                 stats.congestion_events,
+                path.remote_addr,
             )
     return None

@@ -1,22 +1,17 @@
-"""All of a stage's links, on a thread of their own."""
+"""The links of a stage that has a fixed rank."""
 
 import asyncio
-import atexit
 import concurrent.futures
 import logging
-import threading
 from collections.abc import Callable, Coroutine
-from contextlib import ExitStack
 from dataclasses import replace
-from functools import cached_property
-from typing import Any, Self, TypeVar
+from functools import cached_property, partial
+from typing import Any
 
-import uvloop
-
-from p2p.machine.priority import wake_promptly
 from p2p.transport.endpoint import Endpoint, id_at
 from p2p.transport.identity import id_of, stage_key
-from p2p.transport.link import CLOSED_CLEANLY, Connections, Link, LinkStatus, OnFrame, OnLost
+from p2p.transport.link import CLOSED_CLEANLY, Connections, Link, LinkStatus
+from p2p.transport.links import CLOSE_S, Links
 from p2p.transport.meeting import Meeting
 from p2p.transport.options import LinkError, LinkOptions
 from p2p.transport.peers import Peer, check_own_id, given_peers, parse_peers
@@ -26,12 +21,8 @@ __all__ = ["CLOSED_CLEANLY", "LinkStatus", "Mesh"]
 
 log = logging.getLogger(__name__)
 
-CLOSE_S = 10
 
-T = TypeVar("T")
-
-
-class Mesh:
+class Mesh(Links):
     """Links to this rank's neighbours on the ring, and between rank 0 and every other rank.
 
     Callbacks run on `loop`, perhaps before `join` returns, and never after `close`.
@@ -43,33 +34,19 @@ class Mesh:
     def __init__(
         self,
         options: LinkOptions,
-        on_frame: OnFrame,
-        on_lost: OnLost,
+        on_frame: Callable[[int, memoryview], None],
+        on_lost: Callable[[int, str], None],
         on_link: Callable[[int, str], None] = lambda rank, id_: None,
         on_fault: Callable[[LinkError], None] | None = None,
     ) -> None:
         """With `on_fault`, lost links are opened again, and it hears why if they cannot be."""
+        super().__init__()
         self._options, self._on_frame, self._on_lost = options, on_frame, on_lost
         self._on_link, self._on_fault = on_link, on_fault
         self._links: dict[int, Link] = {}
         self._is_seeking = False
         self._rejoining: asyncio.Task[None] | None = None
-        self._endpoint: Endpoint | None = None
         self._meeting: Meeting | None = None
-        self._held = ExitStack()
-        self._closing = threading.Lock()
-        self._closed = False
-        self.loop = uvloop.new_event_loop()
-        self._thread = threading.Thread(target=self._run_loop, name="p2p-link", daemon=True)
-        self._thread.start()
-        # iroh's thread would abort the process if it called into a Python that is shutting down.
-        atexit.register(self.close)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     @cached_property
     def id(self) -> str:
@@ -117,16 +94,6 @@ class Mesh:
     def status(self, rank: int) -> LinkStatus:
         return self._links[rank].status()
 
-    def close(self) -> None:
-        """Deliver what is queued, waiting CLOSE_S at most, then hang up."""
-        with self._closing:
-            first, self._closed = not self._closed, True
-            if first:
-                atexit.unregister(self.close)
-                asyncio.run_coroutine_threadsafe(self._shut_down(), self.loop)
-        if threading.current_thread() is not self._thread:
-            self._thread.join()
-
     def _join_by_asking(self, secret: bytes) -> None:
         options = self._options
         with open_terminal() as terminal:
@@ -159,20 +126,7 @@ class Mesh:
                 terminal.say(f"{error}\n")
         return {}
 
-    def _submit(self, job: Coroutine[Any, Any, T]) -> concurrent.futures.Future[T]:
-        with self._closing:
-            if self._closed:
-                job.close()
-                raise concurrent.futures.CancelledError
-            return asyncio.run_coroutine_threadsafe(job, self.loop)
-
     # The rest runs on the link thread.
-
-    def _run_loop(self) -> None:
-        wake_promptly()  # iroh's thread starts from this one, and inherits it
-        with self._held:
-            self.loop.run_forever()
-            self.loop.close()
 
     async def _open(self, secret: bytes) -> tuple[Endpoint, Meeting]:
         self._endpoint = await Endpoint.bind(self._options, secret)
@@ -219,7 +173,11 @@ class Mesh:
         options = self._options
         if has_failed_before:
             options = replace(options, healthy_silence_s=None)
-        self._links[rank] = Link(options, rank, connections, self._frame, self._lost)
+        name = f"from rank {options.rank} to rank {rank}"
+        heard = partial(self._frame, rank), partial(self._lost, rank)
+        link = self._links[rank] = Link(options, name, connections, *heard)
+        if rank == options.next_rank:
+            link.keep_windows_open()
         if not self._closed:
             self._on_link(rank, id_at(connections[0][0]))
 
@@ -238,18 +196,8 @@ class Mesh:
             self._meeting.lose(rank)
         self._on_lost(rank, reason)
 
-    async def _shut_down(self) -> None:
-        try:
-            if self._meeting:
-                self._meeting.close()
-            await asyncio.gather(*(link.close(CLOSE_S) for link in self._links.values()))
-            others = asyncio.all_tasks() - {asyncio.current_task()}
-            for task in others:
-                task.cancel()
-            await asyncio.gather(*others, return_exceptions=True)
-            if self._endpoint:
-                await self._endpoint.close()
-        finally:
-            # Each of these would keep the UDP port bound.
-            self._endpoint = self._meeting = self._rejoining = None
-            self.loop.call_soon(self.loop.stop)
+    async def _hang_up(self) -> None:
+        if self._meeting:
+            self._meeting.close()
+        self._meeting = self._rejoining = None
+        await asyncio.gather(*(link.close(CLOSE_S) for link in self._links.values()))

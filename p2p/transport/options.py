@@ -14,6 +14,7 @@ MAX_WORLD_SIZE = 256
 # iroh keeps 10 MB in flight on a connection at most, and a lost packet slows only its own.
 RING_CONNECTIONS = 4
 MAX_ADDRESSES = 32
+QUOTES = "\"'`\u2018\u2019\u201c\u201d"  # round what people paste
 _HOST_AND_PORT = re.compile(r"(\[[0-9A-Fa-f:.]+(%\d+)?\]|[\w-]{1,63}(\.[\w-]{1,63})*\.?):(\d{1,5})")
 
 

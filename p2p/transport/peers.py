@@ -5,9 +5,7 @@ from typing import Annotated
 import iroh
 import msgspec
 
-from p2p.transport.options import MAX_ADDRESSES, LinkError, LinkOptions, is_address
-
-QUOTES = "\"'`\u2018\u2019\u201c\u201d"
+from p2p.transport.options import MAX_ADDRESSES, QUOTES, LinkError, LinkOptions, is_address
 
 Id = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{64}\Z")]
 Address = Annotated[str, msgspec.Meta(max_length=300)]

@@ -32,6 +32,7 @@ class Path:
     window_bytes: int
     sent_bytes: int
     losses: int
+    address: str = ""
 
 
 def burst_bytes(paths: Sequence[Path], rtt_s: float) -> int:

@@ -31,8 +31,8 @@ def run(ring, folder):
     devices.share_out = lambda *_: [devices.Share(None, stages if ring.one_gpu else 1)] * stages
     place = {"rank": 0}
 
-    def build_on_the_gpu(weights, count, options):
-        built = build(weights, count, options | ring.own_options.get(place["rank"], {}))
+    def build_on_the_gpu(weights, count, options, *more):
+        built = build(weights, count, options | ring.own_options.get(place["rank"], {}), *more)
         built.device_config.device_type = "cuda"
         return built
 

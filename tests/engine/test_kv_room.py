@@ -25,7 +25,6 @@ def test_a_gpu_stage_allocates_the_blocks_that_it_can_and_no_others_are_used(mod
 def extend(measured, asked):
     """What the worker is told, and what rank 0 is, when one request needs ten blocks."""
     answers = {
-        "determine_available_memory": 10_000,
         "compile_or_warm_up_model": SimpleNamespace(num_kv_blocks=measured),
     }
     told = {}
@@ -35,13 +34,11 @@ def extend(measured, asked):
         return answers.get(method)
 
     room = KVRoom(SimpleNamespace(model_config=SimpleNamespace(max_model_len=160)), 0, worker)
-    reserved = SimpleNamespace(
-        num_blocks=100,
-        kv_cache_tensors=[SimpleNamespace(size=10_000, host_resident=False)],
-        kv_cache_groups=[SimpleNamespace(max_allocated_blocks_per_request=lambda _: 10)],
+    # As after it has reserved room for 100 blocks.
+    room._blocks, room._groups = (
+        100,
+        [SimpleNamespace(max_allocated_blocks_per_request=lambda _: 10)],
     )
-    room.call("determine_available_memory", ())
-    room.call("initialize_from_config", ([reserved],))
     room.call("compile_or_warm_up_model", ())
     answer = room.call("extend_kv_cache", (asked,))
     return *told["extend_kv_cache"], answer

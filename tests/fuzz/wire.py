@@ -18,6 +18,7 @@ if __name__ == "__main__":
 with atheris.instrument_imports(include=["p2p"]) if __name__ == "__main__" else nullcontext():
     from p2p.engine import arrays, steps, values
     from p2p.protocol import messages as m
+    from p2p.protocol import pool_messages as pool
     from p2p.transport import frames, greeting, heartbeat, receiver
     from p2p.transport.peers import Peer
 
@@ -74,7 +75,7 @@ def stream(data):
 
 def greet(data):
     with suppress(greeting.BadGreeting):
-        theirs = greeting._decode(data)
+        theirs = greeting.decode_greeting(data)
         greeting.disagreement(greeting.Greeting(greeting.VERSION, 0, 2), theirs, 1)
         for peer in theirs.roster:
             assert str(peer).isprintable()
@@ -111,6 +112,7 @@ def examples():
     logprobs = m.Logprobs(array, array, array, [0, 1])
     times = [m.StageTime(0.1, 0.2)]
     spec = AttentionSpec(16, num_kv_heads=2, head_size=64, dtype=torch.bfloat16)
+    hold = pool.Hold(0, 0, 1, 1)
     sent = [
         step,
         m.Result(1, ["a"], [[3]], logprobs, {"a": logprobs}, {"a": array}, times, [[4]]),
@@ -122,6 +124,11 @@ def examples():
         m.Report("host", "device", 1, 2, 3),
         m.Abort("rank 1 failed", "left", 1),
         m.Ready(7),
+        pool.Presence(
+            "a", machines=(pool.Machine("cpu", True, 1, 1, 1, 1, 1, 1),), running=(hold,)
+        ),
+        pool.Catalog("a", "b", 2, [pool.Part("c.json", 1, None, (1,))], None, {}, None, "exact"),
+        pool.Orders(1, (hold,), (hold,), (b"",), (0,), ("a",), "is a spare"),
         m.Finish(),
     ]
     roster = [Peer("ab" * 32, ("10.0.0.1:4000",), "https://relay.example.org")]

@@ -70,7 +70,8 @@ def test_ctrl_c_ends_every_stage_and_keeps_finished_rows(ranks, model):
 def test_sigkill_to_the_first_process_ends_its_children(ranks, model, under_uv):
     prefix = ["uv", "run", "--no-project"] if under_uv else []
     run = ranks.start("--model", model("llama"), "--stages", 3, prefix=prefix)
-    run.child("worker-2")
+    for stage in range(3):
+        run.child(f"worker-{stage}")
     children = psutil.Process(run.process.pid).children(recursive=True)
     assert len(children) >= 5 + under_uv
     run.process.kill()

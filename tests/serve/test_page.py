@@ -9,15 +9,35 @@ from urllib.parse import urlsplit
 import pytest
 import uvicorn
 from fastapi import FastAPI, Request
-from fastapi.responses import JSONResponse, StreamingResponse
+from fastapi.responses import JSONResponse, Response, StreamingResponse
 from msgspec.structs import replace
+from selenium.webdriver import Keys
 
 from p2p.protocol.status import HopStatus, RingStatus, StageStatus
-from p2p.serve.page import router
+from p2p.serve import page
 from tests.support.browser import running_browser
+from tests.support.pools import Pool, room
 
 HOSTILE = '<img src=x onerror="document.title=1"></script><b>&amp;' + "W" * 300
 ANSWER = [HOSTILE, "\n日本 ", "🙂"]
+MARKDOWN = (
+    """# Title
+Some **bold**, *slanted* and `<code>` in snake_case_name, at 2 * 3 * 4.
+
+1. one
+   - inner
+2. [safe](https://example.org) [unsafe](javascript:alert(1)) ![seen](https://example.org/a.png)
+
+| a | b |
+|---|---|
+| 1 | <script>document.title = 1</script> |
+
+```html
+<img src=x>
+```
+"""
+    + "> " * 5000
+)
 
 
 @dataclass
@@ -33,6 +53,7 @@ class MadeUpRing:
     changes: dict = field(default_factory=dict)
     second: int = 0
     is_offline: bool = False
+    pool_file: object = None
     chats: list = field(default_factory=list)
 
     def status(self):
@@ -64,7 +85,12 @@ class MadeUpRing:
 
 def made_up_app():
     app = FastAPI()
-    app.include_router(router(lambda: app.state.ring.status()))
+
+    @app.get("/ring{rest:path}")
+    def ring(rest):
+        ring = app.state.ring
+        found = page.answer(f"/ring{rest}", ring.status, ring.pool_file)
+        return Response(found.body, found.status, found.headers)
 
     @app.middleware("http")
     async def go_offline(request, call_next):
@@ -82,9 +108,12 @@ def made_up_app():
             return JSONResponse({"error": {"message": HOSTILE}}, 503)
 
         async def stream():
-            for text in ANSWER:
-                event = json.dumps({"choices": [{"delta": {"content": text}}]}, ensure_ascii=False)
-                data = f"data: {event}\n\n".encode()
+            for count, text in enumerate([MARKDOWN] if question == "markdown" else ANSWER, 1):
+                event = {
+                    "usage": {"completion_tokens": count},
+                    "choices": [{"delta": {"content": text}}],
+                }
+                data = f"data: {json.dumps(event, ensure_ascii=False)}\n\n".encode()
                 for part in (data[:-9], data[-9:]):  # The cut falls inside the emoji.
                     yield part
                     await asyncio.sleep(0.01)
@@ -130,6 +159,7 @@ def show(browser):
             browser.emulate(width)
             browser.get(url)
             browser.wait_for("#rate", "120")
+            browser.one("#clear").click()
             return app.state.ring
 
         yield show
@@ -194,7 +224,7 @@ def test_a_chat_stays_text_keeps_its_history_and_shows_failures(browser, show):
     for question in ("<b>hello", "refuse", "break"):
         ask(browser, question)
     answer = "".join(ANSWER)
-    assert browser.texts("#log p") == [
+    assert browser.texts("#log > :not(.rate)") == [
         *("<b>hello", answer),
         *("refuse", f"The server answered 503: {HOSTILE}"),
         *("break", answer, "The connection closed before the answer ended."),
@@ -205,6 +235,54 @@ def test_a_chat_stays_text_keeps_its_history_and_shows_failures(browser, show):
     browser.one("#clear").click()
     ask(browser, "again")
     assert len(ring.chats[-1]["messages"]) == 1
+
+
+def test_an_answer_is_markdown_and_the_chat_takes_lines_and_outlasts_a_reload(browser, show):
+    ring = show(width=400)
+    browser.one("#question").send_keys("one", Keys.SHIFT, Keys.ENTER, Keys.NULL, "two\n")
+    browser.wait_for("#log .rate", "tokens/s")
+    browser.wait_for("#send")
+    ask(browser, "markdown")
+    browser.refresh()
+    browser.wait_for("#log h3", "Title")
+    assert browser.texts("#log :is(strong, em, code)") == [
+        "bold",
+        "slanted",
+        "<code>",
+        "<img src=x>",
+    ]
+    assert browser.texts("#log ol ul, #log td:first-child") == ["inner", "1"]
+    assert browser.texts("#log a") == ["safe", "seen"]
+    assert not browser.all("#log :is(img, script, i)")
+    assert not is_wider_than_the_screen(browser)
+    ask(browser, "more")
+    assert [each["content"] for each in ring.chats[-1]["messages"]][::2] == [
+        "one\ntwo",
+        "markdown",
+        "more",
+    ]
+
+
+def test_a_real_pool_is_shown_from_its_start(browser, model, tmp_path):
+    with Pool(tmp_path) as pool:
+        pool.lead(model("llama"), "--api-key", "key", memory=room(2))
+        browser.emulate(360)
+        browser.get(pool.url())
+        browser.wait_for("#login")
+        browser.one("#key").send_keys("key\n")
+        browser.wait_for("#plan", "more memory")
+        assert browser.texts("#state") == ["starting"]
+        ann = pool.join("ann", room(4))
+        browser.wait_for("#state", "ready")
+        pool.join("bob", room(4))
+        browser.wait_for("#members", "spare")
+        assert browser.texts("#members .role") == ["stage", "stage", "spare"]
+        browser.wait_for("#plan", "the fastest for one request")
+        ann.process.kill()
+        browser.wait_for("#changes", "ann is gone")
+        browser.wait_for("#changes", "the ring has formed again")
+        assert not is_wider_than_the_screen(browser)
+        browser.get("about:blank")
 
 
 def test_in_a_browser_only_an_allowed_site_can_use_a_real_ring(server):
@@ -250,7 +328,7 @@ def test_a_real_ring_asks_for_its_key_is_drawn_and_answers(browser, server):
     browser.execute_script("document.getElementById('stop').click()")
     browser.wait_for("#limit", "Idle")
     assert not browser.texts("#log .error")
-    stored = "return [localStorage.length, sessionStorage.length, document.cookie, location.search]"
-    assert browser.execute_script(stored) == [0, 0, "", ""]
+    stored = "return JSON.stringify([localStorage, sessionStorage, document.cookie, location])"
+    assert server.key not in browser.execute_script(stored)
     browser.refresh()
     browser.wait_for("#login")

@@ -22,7 +22,7 @@ class Server:
     def __init__(self, leader, key=None):
         """Waits until rank 0, `leader`, is serving."""
         leader.wait_for("serving on")
-        self.url = re.search(r"serving on (\S+)/v1", leader.log)[1]
+        self.url = re.findall(r"serving on (\S+)/v1", leader.log)[-1]
         self.key = key
         self.options = {"base_url": f"{self.url}/v1", "api_key": key or "none", "max_retries": 0}
         self.client = openai.OpenAI(**self.options)

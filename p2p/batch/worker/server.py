@@ -45,7 +45,8 @@ class Server:
         self._process: Child | None = None
         self._last_line = self._last_error = ""
         self._is_ending = False
-        self._env = dict(os.environ)
+        # A row's answer is saved as the model wrote it, unless the user asks for a parser.
+        self._env = {"P2P_PARSERS": "off"} | dict(os.environ)
         known = read_dotenv() | {name: value for name, value in self._env.items() if value}
         self.key = next((known[name].strip() for name in _KEY_VARIABLES if name in known), "")
         if self.is_own:

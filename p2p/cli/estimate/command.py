@@ -13,7 +13,7 @@ from p2p.cli.estimate.reading import read_model
 from p2p.cli.shard import layer_counts
 from p2p.errors import P2PError
 from p2p.planning.devices import PRESETS, Device, parse_gpus
-from p2p.planning.placement import MAX_STAGES, Deployment, best_estimate, estimate
+from p2p.planning.placement import MAX_STAGES, Deployment, as_a_pool, best_estimate, estimate
 from p2p.planning.throughput import Link, Load
 
 _MAX_COUNT = 10**8
@@ -38,6 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--stages", type=count, metavar="N", help="so many stages of one kind of device")
     add("--threads", type=_within(int, 1, 1024), default=1, metavar="N", help="of each cpu stage")
     add("--layers", type=layer_counts, metavar="A,B,...", help="this cut, instead of the best")
+    add("--pool", action="store_true", help="use only those devices that a pool would")
 
     add = parser.add_argument_group("each link").add_argument
     add("--rtt", type=_within(float, 0, 1e5), default=0, metavar="MS", help="default: 0")
@@ -61,11 +62,19 @@ def run(args: argparse.Namespace) -> None:
         args.activations == "int8",
         args.max_num_seqs,
     )
-    found = estimate(deployment, args.layers) if args.layers else best_estimate(deployment)
+    split, spares = args.layers, list[Device]()
+    if args.pool:
+        if split:
+            raise P2PError("a pool makes its own cut. Leave out --layers, or --pool.")
+        deployment, split, spares = as_a_pool(deployment)
+    found = estimate(deployment, split) if split else best_estimate(deployment)
     if args.json:
-        print(json.dumps(report.as_values(deployment, found), indent=2))
+        values = report.as_values(deployment, found) | {"spares": [each.name for each in spares]}
+        print(json.dumps(values, indent=2))
     else:
         print(report.as_text(deployment, found))
+        if spares:
+            print(f"Spares, which would not make it faster: {', '.join(d.name for d in spares)}")
 
 
 def _devices(args: argparse.Namespace) -> list[Device]:

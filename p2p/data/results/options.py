@@ -14,7 +14,7 @@ _HARMLESS_SWITCHES = """
     enable-extensible-kv-cache enable-expert-parallel disable-custom-all-reduce
     disable-hybrid-kv-cache-manager disable-log-stats disable-log-requests enable-log-requests
     enable-log-outputs disable-uvicorn-access-log disable-fastapi-docs use-tqdm-on-load
-    enable-request-id-headers allow-credentials numa-bind headless chat
+    enable-request-id-headers allow-credentials numa-bind headless chat invite
 
     disable-cuda-graph disable-radix-cache disable-overlap-schedule enable-torch-compile
     enable-metrics enable-dp-attention enable-p2p-check enable-mixed-chunk skip-server-warmup
@@ -24,6 +24,7 @@ _HARMLESS_VALUES = """
     iroh-relay relay-proxy relay-ca relay-address key-file rendezvous roster keys first-rank
     interface join-timeout rejoin-timeout silence-timeout step-timeout load-timeout drain-timeout
     shutdown-timeout host port url-file max-queued api-key hf-token download-dir log-level
+    invite-file memory cache-size name advertise pool
     speculate draft-model draft-tokens speculative-config spec-method spec-model spec-tokens
     max-model-len max-num-seqs max-num-batched-tokens max-num-active-seqs max-num-queued-reqs
     max-num-queued-tokens max-num-scheduled-tokens long-prefill-token-threshold scheduling-policy

@@ -7,9 +7,10 @@ from p2p.engine import values
 from p2p.engine.kv_room import ALLOCATING
 from p2p.engine.leader.ring import Ring, RingBroken, StageLost
 from p2p.errors import P2PError
+from p2p.protocol import messages
 from p2p.protocol.messages import Call, Method, ProtocolError, Reply
 
-# A newcomer must answer these as the stage before it did.
+# On fixed ranks, a newcomer must answer these as the stage before it did.
 _DESCRIBING = ("load", "get_kv_cache_layer_configs", "extensible_kv_cache_unsupported_reason")
 _TASKS = {"configure": "fetch its weights", "load": "load its weights"}
 
@@ -36,16 +37,29 @@ class Calls:
                 break
             except StageLost:
                 self.join()
+            except ProtocolError as error:
+                self._ring.lose(error)
+                self.join()
         self._made.append(_Made(call, list(map(values.pack, answers))))
         return answers
+
+    def answers(self, method: Method) -> list[Any]:
+        """What the stages of the present plan said to the latest such call."""
+        packed = next(made for made in reversed(self._made) if made.call.method == method).answers
+        return [values.unpack(each, self._model_config) for each in packed]
+
+    @property
+    def frames(self) -> tuple[bytes, ...]:
+        """Every call so far, of an epoch that no plan has."""
+        return tuple(b"".join(messages.encode(made.call)) for made in self._made)
 
     def join(self) -> None:
         """Return when there is a new plan, whose stages have answered every call so far."""
         ring = self._ring
         while True:
-            stages = range(ring.stages)
             # Stages that share a GPU go one by one, or each would measure the other's memory.
             take_turns = any(stage.shares_device for stage in ring.join().stages)
+            stages, self.kv_blocks = range(ring.stages), {}
             self._turns = [[stage] for stage in stages] if take_turns else [list(stages)]
             try:
                 return self._repeat()
@@ -59,15 +73,14 @@ class Calls:
     def _repeat(self) -> None:
         for batch in self._batches():
             for made, answers in zip(batch, self._exchange([m.call for m in batch]), strict=True):
-                for stage, answer in enumerate(answers):
-                    if (
-                        made.call.method in _DESCRIBING
-                        and values.pack(answer) != made.answers[stage]
-                    ):
+                packed = list(map(values.pack, answers))
+                if made.call.method in _DESCRIBING and not self._ring.is_pool:
+                    for stage in (n for n, each in enumerate(packed) if each != made.answers[n]):
                         raise P2PError(
                             f"the new rank {stage} needs another kind of KV cache than the one it "
                             "replaces. Start it with the same options, on the same kind of device."
                         )
+                made.answers[:] = packed
 
     def _batches(self) -> Iterator[list[_Made]]:
         """Calls that can be sent without waiting for answers, which saves round trips.

@@ -1,5 +1,6 @@
 """Ties vLLM's engine core to the ring, and takes it through the loss of a stage."""
 
+import copy
 import logging
 import time
 from collections.abc import Callable, Iterator
@@ -17,9 +18,12 @@ from p2p.engine.leader.executor import RingExecutor
 from p2p.engine.leader.ring import StageLost
 from p2p.engine.leader.trials import Trials
 from p2p.engine.leader.watchdog import Progress
-from p2p.protocol.messages import Pardon
+from p2p.protocol.messages import Pardon, ProtocolError
+from p2p.protocol.pool_messages import Pace
 
 log = logging.getLogger(__name__)
+
+_PACE_EVERY_S = 2
 
 
 @contextmanager
@@ -46,8 +50,8 @@ def attach(core: EngineCore, leader: Leader) -> RingExecutor | None:
         core.step_fn = _timed(core.step_fn, leader.progress)
         return None
     core.scheduler.executor = executor = core.model_executor
+    executor.finish_starting()
     core.step_fn = _Recovering(core, executor)
-    leader.ring.announce_ready()
     return executor
 
 
@@ -71,6 +75,7 @@ class _Recovering:
         self._trials = Trials(core.scheduler)
         self._has_worked = True  # since the last request was blamed
         self._answered: set[str] = set()  # since the last loss, until it has worked
+        self._metered, self._metered_at = copy.deepcopy(executor.meter), time.monotonic()
         self._fit_kv_cache()
 
     def __call__(self) -> Any:
@@ -79,11 +84,33 @@ class _Recovering:
             outputs, has_run = self._step()
         except StageLost:
             return self._recover(), False
+        except ProtocolError as error:
+            self._executor.ring.lose(error)
+            return self._recover(), False
+        if self._executor.ring.is_pool and time.monotonic() - self._metered_at > _PACE_EVERY_S:
+            self._tell_pace()
         if outputs and not self._has_worked:
             for output in (each for batch in outputs.values() for each in batch.outputs):
                 self._has_worked |= output.finished or output.request_id in self._answered
                 self._answered.add(output.request_id)
         return outputs, has_run
+
+    def _tell_pace(self) -> None:
+        ring, meter, scheduler = self._executor.ring, self._executor.meter, self._core.scheduler
+        before, self._metered = self._metered, copy.deepcopy(meter)
+        self._metered_at = time.monotonic()
+        if (steps := meter.steps - before.steps) and (running := scheduler.running) and ring.joined:
+            pace = Pace(
+                ring.joined.epoch,
+                requests=min(sum(scheduler.get_request_counts()), scheduler.max_num_active_reqs),
+                context=sum(request.num_computed_tokens for request in running) / len(running),
+                tokens=(meter.tokens - before.tokens) / steps,
+                sampled=(meter.sampled - before.sampled) / steps,
+                busy_s=[
+                    (s - was) / steps for s, was in zip(meter.busy_s, before.busy_s, strict=True)
+                ],
+            )
+            ring.send(0, pace)
 
     def _recover(self) -> dict[int, Any]:
         core, executor = self._core, self._executor
@@ -93,6 +120,7 @@ class _Recovering:
         self._answered.clear()
         core.scheduler.start_requests_again()
         crashed = executor.restore()
+        self._metered = copy.deepcopy(executor.meter)
         self._fit_kv_cache()
         errors = self._trials.stages_died(crashed, in_flight) if crashed else {}
         # A stage that has decoded nothing since the last request was blamed is itself at fault.
@@ -103,12 +131,12 @@ class _Recovering:
 
     def _fit_kv_cache(self) -> None:
         pool = self._core.scheduler.kv_cache_manager.block_pool
-        planned = len(pool.blocks)
-        blocks = min([planned, *self._executor.calls.kv_blocks.values()])
+        planned = self._core.scheduler.kv_cache_config.num_blocks
+        blocks = min(self._executor.calls.kv_blocks.values(), default=planned)
         if blocks == pool.num_gpu_blocks:
             return
         kv_room.resize(pool, blocks)
-        if blocks < planned:
+        if blocks < planned and not self._executor.ring.is_pool:
             log.warning(
                 "rank %d has less room for KV cache: going on with %d blocks in place of %d",
                 *(self._executor.tightest_stage(), blocks, planned),

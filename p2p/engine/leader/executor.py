@@ -13,8 +13,8 @@ from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.executor.abstract import Executor
 from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT, ModelRunnerOutput
 
-from p2p.engine import steps
-from p2p.engine.compat import patches
+from p2p.engine import kv_room, steps
+from p2p.engine.compat import patches, reasoning
 from p2p.engine.leader.calls import Calls
 from p2p.engine.leader.ring import Ring
 from p2p.errors import P2PError
@@ -22,6 +22,7 @@ from p2p.planning.meter import Meter
 from p2p.planning.pacing import Pacer
 from p2p.protocol import options
 from p2p.protocol.messages import Method, ProtocolError, Result, Scalar
+from p2p.protocol.pool_messages import Startup
 from p2p.protocol.stamps import Trip, Work
 from p2p.settings import Settings
 
@@ -49,6 +50,7 @@ class _OnTheRing(Future[ModelRunnerOutput]):
 class _Sent(NamedTuple):
     number: int
     work: Work
+    at: float
     host_s: float  # spent on scheduling it
     request_ids: Iterable[str]
 
@@ -56,6 +58,10 @@ class _Sent(NamedTuple):
 def _work(scheduled: SchedulerOutput) -> Work:
     drafts = sum(map(len, scheduled.scheduled_spec_decode_tokens.values()))
     return Work(scheduled.total_num_scheduled_tokens, len(scheduled.num_scheduled_tokens) + drafts)
+
+
+def _kv_bytes_a_token(layers: dict[str, Any]) -> float:
+    return float(sum(each.spec.page_size_bytes / each.spec.block_size for each in layers.values()))
 
 
 def _done(value: Any) -> Future[Any]:
@@ -83,9 +89,12 @@ class RingExecutor(Executor):
 
     def __init__(self, config: VllmConfig, ring: Ring, settings: Settings) -> None:
         patches.allow_stages_of_different_sizes()
+        if ring.is_pool and config.model_config.original_max_model_len != -1:
+            ring.tell(Startup((), config.model_config.max_model_len))
         self.ring, self.calls = ring, Calls(ring, config.model_config)
-        self.pacer, self.meter = Pacer(ring.stages, settings.steps_in_flight), Meter(ring.stages)
-        self.pacer.token_budget = config.scheduler_config.max_num_batched_tokens
+        self._config, self._fixed_depth = config, settings.steps_in_flight
+        self.meter = Meter(ring.stages)
+        self._pace_anew()
         limits = {name: int(os.environ[name]) for name in options.LIMITS if name in os.environ}
         shared = model_wide(config, settings.engine_options)
         self.calls.ask("configure", (shared, config.num_speculative_tokens, limits))
@@ -100,13 +109,23 @@ class RingExecutor(Executor):
         self._kv_room: dict[int, float] = {}  # by rank
         super().__init__(config)
 
+    def _pace_anew(self) -> None:
+        assert self.ring.joined is not None
+        self._paced = self.ring.joined.stages
+        self.pacer = Pacer(self.ring.stages, self._fixed_depth, self._config.max_concurrent_batches)
+        self.pacer.token_budget = self._config.scheduler_config.max_num_batched_tokens
+        self.meter.recut(self.ring.stages)
+
     def _init_executor(self) -> None:
         needs = {rank: s for rank, s in enumerate(self.collective_rpc("load")) if s is not None}
         if not needs:
             return
-        first, sizes = next(iter(needs.items()))
+        first, sizes = max(needs.items(), key=lambda need: need[1]["block_size"])
         for rank, other in needs.items():
-            if other != sizes:
+            # Unlike devices prefer unlike sizes, and attention can take a multiple of its own.
+            if other != sizes and (
+                sizes["mamba_bytes"] or sizes["block_size"] % other["block_size"]
+            ):
                 raise P2PError(
                     f"stages disagree on the KV block size: rank {first} has {sizes}, rank {rank} "
                     f"has {other}. On rank 0, pass --engine-arg block_size=N with a size that "
@@ -133,15 +152,32 @@ class RingExecutor(Executor):
 
     def get_kv_cache_layer_configs(self) -> list[dict[str, Any]]:
         self._kv_layers = super().get_kv_cache_layer_configs()
+        # vLLM plans a cache for each. In a pool nothing else of the config depends on the cut.
+        self._config.parallel_config.pipeline_parallel_size = len(self._kv_layers)
         return self._kv_layers
 
     def determine_available_memory(self) -> list[int]:
         sizes: list[int] = super().determine_available_memory()
-        for rank, layers in enumerate(self._kv_layers):
-            specs = [layer.spec for layer in layers.values()]
-            if per_token := sum(spec.page_size_bytes / spec.block_size for spec in specs):
-                self._kv_room[rank] = sizes[rank] / per_token
+        planned = list(map(_kv_bytes_a_token, self._kv_layers))
+        present = list(map(_kv_bytes_a_token, self.calls.answers("get_kv_cache_layer_configs")))
+        self._kv_room = {rank: sizes[rank] / each for rank, each in enumerate(present) if each}
+        if present != planned:  # The cut has changed since vLLM asked for the layers.
+            return [int(each * min(self._kv_room.values())) for each in planned]
         return sizes
+
+    def initialize_from_config(self, caches: list[Any]) -> None:
+        parallel, cache = self._config.parallel_config, self._config.cache_config
+        parallel.pipeline_parallel_size = max(parallel.pipeline_parallel_size, 2)
+        may_grow = self.ring.is_pool and cache.num_gpu_blocks_override is None
+        blocks = kv_room.ALL_THAT_FIT if may_grow else caches[0].num_blocks
+        self.calls.ask("initialize_from_config", (kv_room.for_any_cut(caches[0], blocks),))
+
+    def finish_starting(self) -> None:
+        self.calls.ask("set_reasoning", reasoning.token_ids(self._config))
+        self._follow_plan()
+        if self.ring.is_pool:
+            self.ring.tell(Startup(self.calls.frames, self._config.model_config.max_model_len))
+        self.ring.announce_ready()
 
     def compile_or_warm_up_model(self) -> list[Any]:
         stages: list[Any] = super().compile_or_warm_up_model()
@@ -183,9 +219,10 @@ class RingExecutor(Executor):
         self.ring.check()
         self._steps_sent += 1
         self.preemptions += len(scheduled.preempted_req_ids or ())
-        self.ring.send(0, steps.to_step(self._steps_sent, scheduled, grammar))
+        step, at = steps.to_step(self._steps_sent, scheduled, grammar), time.perf_counter()
+        self.ring.send(0, step)
         self.meter.host_s += (host_s := self._lap())
-        return _Sent(self._steps_sent, _work(scheduled), host_s, scheduled.num_scheduled_tokens)
+        return _Sent(step.number, _work(scheduled), at, host_s, scheduled.num_scheduled_tokens)
 
     def _collect(self) -> ModelRunnerOutput:
         with self.waiting():
@@ -194,7 +231,9 @@ class RingExecutor(Executor):
         if result.number != sent.number or len(result.times) != self.ring.stages:
             raise ProtocolError(f"rank {received.stage} did not answer step {sent.number} in turn.")
         self.prompt_tokens_in_flight -= sent.work.tokens - sent.work.sampled
-        trip = Trip(sent.work, result.times, received.at, received.size, result.draft_s)
+        # The way to the first stage, which may be on another machine, counts with the way back.
+        back_at = received.at + result.times[0].arrived_at - sent.at
+        trip = Trip(sent.work, result.times, back_at, received.size, result.draft_s)
         self.meter.add(trip)
         self._answered = trip, sent.host_s
         return steps.to_runner_output(result)
@@ -221,9 +260,15 @@ class RingExecutor(Executor):
         self._scheduled = self._answered = None
         self.prompt_tokens_in_flight = 0
         self.calls.join()
-        self.pacer.forget_links(self._latency_s())
+        self._follow_plan()
         self._lap()
         return self.ring.announce_ready()
+
+    def _follow_plan(self) -> None:
+        assert self.ring.joined is not None
+        if self.ring.is_pool and self.ring.joined.stages != self._paced:
+            self._pace_anew()
+        self.pacer.forget_links(self._latency_s())
 
     def begin_turn(self) -> None:
         """The engine is done with the last result, and asks what to do next."""

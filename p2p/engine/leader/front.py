@@ -72,6 +72,8 @@ class _Server:
         args.served_model_name = args.served_model_name or [config.model_config.served_model_name]
         if args.fingerprint_mode == "full" and self._connect.fingerprint:
             args.fingerprint_mode, args.fingerprint_value = "custom", self._connect.fingerprint
+        if self._connect.tool_parser and not args.tool_call_parser:
+            args.tool_call_parser, args.enable_auto_tool_choice = self._connect.tool_parser, True
         front.wrap_middleware(self._extend)
         listening = socket.socket(fileno=self._start.socket_fd)
         args.host, args.port = listening.getsockname()[:2]
@@ -82,14 +84,15 @@ class _Server:
     def _extend(self, args: argparse.Namespace, app: Any, add_vllms: Callable[[], None]) -> None:
         from vllm.v1.metrics.prometheus import get_prometheus_registry
 
-        from p2p.serve import metrics, middleware, page
+        from p2p.serve import metrics, middleware
 
         self._app = app
-        app.include_router(page.router(self.latest))
         get_prometheus_registry().register(metrics.RingCollector(self.latest))
         room = self._config.scheduler_config.max_num_seqs, self._connect.max_queued
         gate, keep_alive_s = self._start.gate, args.sse_keep_alive_interval
-        app.add_middleware(middleware.Middleware, gate, self.latest, *room, keep_alive_s)
+        app.add_middleware(
+            middleware.Middleware, gate, self.latest, *room, keep_alive_s, self._start.pool_file
+        )
         args.allowed_origins, args.sse_keep_alive_interval = list(gate.origins.allowed), 0
         add_vllms()
         app.add_middleware(middleware.OwnOrigins, gate.origins)

@@ -40,21 +40,25 @@ class Ring:
     def __init__(
         self,
         node: socket.socket,
-        stages: int,
+        stages: int | None,
         on_failure: Callable[[str], None],
         node_ending: Callable[[], str],
     ) -> None:
-        """`on_failure` is called once, from any thread, with the first reason for giving up."""
-        self.stages = stages
+        """`on_failure` is called once, from any thread, with the first reason for giving up.
+
+        A pool has no fixed number of `stages`.
+        """
+        self.is_pool = stages is None
+        self.stages = stages or 0  # of the plan that was joined
         self.has_run = False
         self.loss: Abort | None = None  # what broke the ring, until it is ready again
         self.crashed: set[int] = set()  # the stages whose workers failed since then
         self.recoveries = 0
         self.plan: Plan | None = None  # the node's latest
-        self.reports = [Report() for _ in range(stages)]
+        self.joined: Plan | None = None  # the one that the scheduler works on, void or not
+        self.reports = [Report() for _ in range(self.stages)]
         self.wake: Callable[[], None] = lambda: None  # called when `receive` need not wait
         self._pipe, self._on_failure, self._node_ending = Pipe(node), on_failure, node_ending
-        self._joined: Plan | None = None
         self._assignment: Assignment | None = None
         self._failure: str | None = None
         self._has_ended = False
@@ -74,15 +78,20 @@ class Ring:
     def join(self) -> Plan:
         """Wait for a new plan: at the start, and after each StageLost."""
         with self._changed:
-            self._changed.wait_for(lambda: self.plan not in (None, self._joined) or self._failure)
+            self._changed.wait_for(lambda: self.plan not in (None, self.joined) or self._failure)
             self.check_failure()
             assert self.plan is not None
-            self._joined, self._inbox = self.plan, self._latest_inbox
+            self.joined, self._inbox = self.plan, self._latest_inbox
+            self.stages = len(self.plan.stages)
             return self.plan
 
     def send(self, stage: int, message: Message) -> None:
-        assert self._joined is not None
-        self._pipe.send(messages.encode(message, self._joined.epoch, stage))
+        assert self.joined is not None
+        self._pipe.send(messages.encode(message, self.joined.epoch, stage))
+
+    def tell(self, message: Message) -> None:
+        """The node itself, plan or no plan."""
+        self._pipe.send(messages.encode(message))
 
     def receive(self, kind: type, waiting_for: str = "") -> Received:
         """A long wait is logged now and then, if `waiting_for` says what it is for."""
@@ -105,7 +114,7 @@ class Ring:
 
     def check(self) -> None:
         self.check_failure()
-        if self.plan is not self._joined:
+        if self.plan is not self.joined:
             raise StageLost("a stage was lost.")
 
     def check_failure(self) -> None:
@@ -115,7 +124,7 @@ class Ring:
     def announce_ready(self) -> set[int]:
         """Every stage has started. Returns those whose workers had failed."""
         with self._changed:
-            if (plan := self._joined) is None or plan is not self.plan:
+            if (plan := self.joined) is None or plan is not self.plan:
                 return set()
             self.recoveries += self.has_run
             crashed, self.crashed, self.has_run, self.loss = self.crashed, set(), True, None
@@ -124,8 +133,14 @@ class Ring:
 
     def refuse(self, reason: str) -> None:
         """The stages of this plan do not fit together."""
-        assert self._joined is not None
-        self.send(0, messages.Refusal(self._joined.epoch, reason))
+        assert self.joined is not None
+        self.send(0, messages.Refusal(self.joined.epoch, reason))
+
+    def lose(self, error: ProtocolError) -> None:
+        """A stage has sent nonsense. A pool goes on without it: call `join`."""
+        if not self.is_pool:
+            raise error
+        self.refuse(str(error))
 
     def fail(self, error: P2PError) -> None:
         self.end(messages.farewell(0, error), str(error))
@@ -178,6 +193,8 @@ class Ring:
                 self._assignment = message
             elif isinstance(message, Plan):
                 self.plan, self._latest_inbox = message, queue.SimpleQueue()
+                if self.is_pool:
+                    self.reports = [Report() for _ in message.stages]
             else:
                 self.plan, self.loss = None, message
                 if message.kind == "failed" and message.culprit is not None:

@@ -13,7 +13,7 @@ from vllm.v1.engine.utils import EngineZmqAddresses
 
 from p2p.engine import failures
 from p2p.engine.compat.serving_core import ServingCore
-from p2p.engine.leader import core
+from p2p.engine.leader import core, parsers
 from p2p.engine.leader.context import Leader
 from p2p.engine.leader.observer import Observer
 from p2p.errors import P2PError
@@ -30,10 +30,21 @@ class Server:
         # Only this user can enter it, so no one else can reach the engine past the front.
         self._folder = tempfile.TemporaryDirectory(prefix="p2p-", dir=envs.VLLM_RPC_BASE_PATH)
         sockets = [f"ipc://{self._folder.name}/{name}" for name in ("in", "out")]
+        settings, tool_parser = leader.settings, None
+        if settings.parsers == "auto":
+            has_own = "reasoning_parser" in settings.engine_options
+            tool_parser = parsers.choose(leader.config, has_own)
         maybe_register_config_serialize_by_value()
         pickled = cloudpickle.dumps(leader.config)
-        model, max_queued = leader.settings.model, leader.settings.max_queued
-        connect = Connect(pickled, model, fingerprint, sockets[0], sockets[1], max_queued)
+        connect = Connect(
+            pickled,
+            settings.model,
+            fingerprint,
+            sockets[0],
+            sockets[1],
+            settings.max_queued,
+            tool_parser,
+        )
         # It may still be importing, and the message is larger than the pipe.
         sending = threading.Thread(target=front.send, args=(connect,), daemon=True)
         sending.start()

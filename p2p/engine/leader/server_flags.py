@@ -56,6 +56,8 @@ def parse(flags: list[str], is_verbose: bool) -> tuple[argparse.Namespace, dict[
             action.type = _noting(typed, action.dest, action.type)
     args = parser.parse_args(flags)
     given = {name: value for name, value in vars(args).items() if value != defaults[name]}
+    if typed.get("reasoning_parser"):  # `none` gives the default's value, and yet is a choice
+        given["reasoning_parser"] = args.reasoning_parser
     for name in given.keys() & _REFUSED.keys():
         flag = "a value with no flag" if name == "model_tag" else "--" + name.replace("_", "-")
         raise P2PError(f"{flag} cannot be used: {_REFUSED[name]}.")

@@ -135,7 +135,7 @@ class SharedTransport(RingTransport):
 
     def attach(self, runner: Any) -> None:
         super().attach(runner)
-        if runner.pp_handler.sequence_parallel:
+        if runner.pp_handler and runner.pp_handler.sequence_parallel:
             raise P2PError(
                 "each worker holds a part of this model's activations. Use one GPU a stage."
             )

@@ -16,7 +16,7 @@ from p2p.engine.stage import tensor_parallel
 from p2p.engine.stage.siblings import Siblings
 from p2p.errors import P2PError
 from p2p.machine.priority import wake_promptly
-from p2p.node.holding import Holding
+from p2p.node.holding import Seat
 from p2p.node.pipe import Pipe
 from p2p.protocol import messages, options
 from p2p.protocol.messages import Abort, Assignment, Call, Done, Reply, Report, Result, Setup, Step
@@ -31,15 +31,16 @@ class StageLoop:
     def __init__(
         self,
         node: Pipe,
-        holding: Holding,
+        seat: Seat,
         assignment: Assignment,
         siblings: Siblings,
         leads: bool,
         give_up: Callable[[P2PError], None],
     ) -> None:
-        self._node, self._holding, self._assignment = node, holding, assignment
+        self._node, self._seat, self._assignment = node, seat, assignment
         self._siblings, self._leads, self._give_up = siblings, leads, give_up
-        self._rank, self._epoch = holding.settings.rank, 0
+        self._rank = seat.settings.rank
+        self._epoch = self._stage = 0  # In a pool, its place may differ from plan to plan.
         # Each epoch begins with the same calls. Answering from memory keeps the weights.
         self._answered: list[tuple[Call, Reply]] = []
         self._calls_in_epoch = 0
@@ -52,8 +53,9 @@ class StageLoop:
         while True:
             frame, arrived = self._node.receive()
             with failures.explained(self._rank, "running a step"):
-                if (epoch := messages.header_of(frame).epoch) != self._epoch:
-                    self._begin(epoch)
+                if (header := messages.header_of(frame)).epoch != self._epoch:
+                    self._begin(header.epoch)
+                self._stage = header.stage
                 message = messages.decode(frame)
                 if isinstance(message, Step):
                     self._step(message, arrived, len(frame))
@@ -92,7 +94,7 @@ class StageLoop:
                     StageTime(busy_s, done - arrived, arrived, size, *self._memory)
                 )
             self._last_done = done
-            self._send(message or Done(), self._rank + isinstance(message, Step))
+            self._send(message or Done(), self._stage + isinstance(message, Step))
             if done - self._reported_at > _REPORT_EVERY_S or not self._requests:
                 self._report()
         except Exception as error:
@@ -100,13 +102,17 @@ class StageLoop:
 
     def _call(self, call: Call) -> bool:
         """False if this process was set up in another way, which vLLM cannot undo."""
+        if call.method == "set_reasoning":  # which a new leader may change
+            with failures.explained(self._rank, "starting"):
+                self._send(Reply(values.pack(self._answer(call))), self._stage)
+            return True
         if self._calls_in_epoch == len(self._answered):
             with failures.explained(self._rank, "starting"):
                 self._answered.append((call, Reply(values.pack(self._answer(call)))))
         earlier, reply = self._answered[self._calls_in_epoch]
         self._calls_in_epoch += 1
         why = f"rank {self._rank} is loading again, for a new rank 0's settings or KV cache."
-        self._send(reply if earlier == call else Abort(why, "left", self._rank), self._rank)
+        self._send(reply if earlier == call else Abort(why, "left", self._rank), self._stage)
         return earlier == call
 
     def _answer(self, call: Call) -> Any:
@@ -122,16 +128,17 @@ class StageLoop:
         return answer
 
     def _configure(self, setup: Setup) -> None:
-        settings, assignment = self._holding.settings, self._assignment
+        settings, assignment = self._seat.settings, self._assignment
         if not self._leads:
             for note in options.overruled(settings.engine_options, setup.options):
                 log.warning("%s", note)
             if assignment.speculation and not setup.draft_tokens:
                 log.warning("not speculating, since rank 0 does not")
-        worker = tensor_parallel.stage_worker(self._holding, assignment, setup, self._siblings)
+        worker = tensor_parallel.stage_worker(self._seat, assignment, setup, self._siblings)
         # A later stage passes on what kind it was sent.
         worker.transport.int8 = self._rank == 0 and settings.activations == "int8"
-        self._worker, self._room = worker, KVRoom(worker.config, self._rank, worker.call)
+        kv_bytes = assignment.hold.kv_bytes // self._siblings.size if assignment.hold else None
+        self._worker, self._room = worker, KVRoom(worker.config, self._rank, worker.call, kv_bytes)
         if worker.asynchronous:
             # A GPU works on its own, so the next step is launched while this thread waits for it.
             self._sender = ThreadPoolExecutor(1, "p2p-sender")
@@ -139,7 +146,9 @@ class StageLoop:
 
     def _report(self) -> None:
         self._memory, self._reported_at = usage.peak_memory(), time.perf_counter()
-        self._send(Report("", self._device, len(self._requests), *self._memory), self._rank)
+        report = Report("", self._device, len(self._requests), *self._memory)
+        report.block_bytes = self._room.block_bytes
+        self._send(report, self._stage)
 
     def _send(self, message: messages.Message, stage: int) -> None:
         self._node.send(messages.encode(message, self._epoch, stage))

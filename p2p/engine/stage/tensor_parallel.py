@@ -20,7 +20,7 @@ from p2p.engine.config import adopted_config
 from p2p.engine.stage.siblings import Siblings
 from p2p.engine.stage.worker import StageWorker
 from p2p.errors import P2PError
-from p2p.node.holding import Holding
+from p2p.node.holding import Seat
 from p2p.protocol.messages import Assignment, Method, Result, Setup, Step
 
 # A lost worker breaks the first one's collective a moment before its own reason arrives.
@@ -28,7 +28,7 @@ _REASON_WAIT_S = 0.5
 
 
 def stage_worker(
-    holding: Holding, assignment: Assignment, setup: Setup, siblings: Siblings, index: int = 0
+    seat: Seat, assignment: Assignment, setup: Setup, siblings: Siblings, index: int = 0
 ) -> StageWorker:
     if siblings.size > 1:
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
@@ -36,8 +36,8 @@ def stage_worker(
     leads = siblings.size > 1 and index == 0
     if leads:
         siblings.tell("configure", setup)
-    config = adopted_config(holding, assignment, setup)
-    place = config, holding.settings.rank, siblings.meeting, holding.share.stages_on_gpu > 1, index
+    config = adopted_config(seat, assignment, setup)
+    place = config, seat.settings.rank, siblings.meeting, seat.share.stages_on_gpu > 1, index
     return FirstWorker(siblings, *place) if leads else StageWorker(*place)
 
 
@@ -74,10 +74,8 @@ class FirstWorker(StageWorker):
             raise self._others.loss(_REASON_WAIT_S) or error from None
 
 
-def follow_first_worker(
-    holding: Holding, assignment: Assignment, siblings: Siblings, index: int
-) -> None:
-    first, rank = siblings.first, holding.settings.rank
+def follow_first_worker(seat: Seat, assignment: Assignment, siblings: Siblings, index: int) -> None:
+    first, rank = siblings.first, seat.settings.rank
     with suppress(EOFError, ConnectionError):  # The stage has ended.
         try:
             while True:
@@ -86,7 +84,7 @@ def follow_first_worker(
                     rank, "running a step" if method == "start" else "starting"
                 ):
                     if method == "configure":
-                        worker = stage_worker(holding, assignment, given, siblings, index)
+                        worker = stage_worker(seat, assignment, given, siblings, index)
                     elif method == "start":
                         worker.start(given, steps.to_scheduler_output(given))
                     else:

@@ -14,7 +14,8 @@ from vllm.v1.worker.gpu.model_states.mamba_hybrid import MambaHybridModelState
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerWrapperBase
 
 from p2p.engine import steps
-from p2p.engine.compat import patches, verify
+from p2p.engine.compat import patches, reasoning, verify
+from p2p.engine.compat.sampled import RingPPHandler
 from p2p.engine.compat.worker import has_attention, use_transport
 from p2p.engine.speculation.drafter import Drafter
 from p2p.engine.stage.handoff import HostCopy, RingTransport, SharedTransport
@@ -86,6 +87,10 @@ class StageWorker:
             only_when_idle("gloo_tcp_loop")
         self._wrapper.load_model()
         self.transport.attach(self.runner)
+        # A pool's only stage has no handler of vLLM's, and must still be given its drafts.
+        self._handler = self.runner.pp_handler or RingPPHandler(
+            0, self.config.num_speculative_tokens, self.runner.device
+        )
 
         current_platform.update_block_size_for_backend(self.config)
         if not has_attention(self.config):
@@ -127,7 +132,7 @@ class StageWorker:
             self._wrapper.disable_extensible_kv_cache()
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
-        self.runner.pp_handler.warm_up()
+        self._handler.warm_up()
         if self.runner.speculator is not None:
             verify.verify_by_sampling()
         self.transport.warming_up = True
@@ -137,10 +142,14 @@ class StageWorker:
             self._drafter = Drafter(self.runner, self.asynchronous)
         return times
 
+    def set_reasoning(self, *token_ids: list[int]) -> None:
+        if (sampler := getattr(self.runner, "sampler", None)) is not None:
+            reasoning.adopt(sampler, *token_ids)
+
     def start(self, step: Step, scheduled: SchedulerOutput) -> Callable[[], Step | Result | None]:
         """Launch a step. The function returned waits for the device, and gives what to send on."""
         is_last = self.rank == self.stages - 1
-        self.runner.pp_handler.put(step.sampled, step.drafts, self.runner.req_states)
+        self._handler.put(step.sampled, step.drafts, self.runner.req_states)
         if not step.num_tokens:
             self._wrapper.execute_model(scheduled)
             return lambda: None if is_last else step

@@ -3,6 +3,7 @@
 const POLL_MS = 500;
 const TIMEOUT_MS = 5000;
 const NOTICES = {
+  starting: ["limit", "The server is starting."],
   broken: ["bad", "The ring is broken."],
   rejoining: ["limit", "A stage is rejoining."],
   draining: ["limit", "The server is finishing its requests, and takes no new ones."],
@@ -42,11 +43,13 @@ function show(status) {
     return;
   }
   freshAtMs = performance.now();
-  // Totals fall only when another rank 0 has taken over.
+  // Totals fall only when another rank 0 has taken over, and a stage's when a pool has a new cut.
   if (last && ["at_s", "steps", "generated_tokens"].some((name) => status[name] < last[name])) {
     recent = [];
     points = [];
   }
+  const isRecut = (stage, rank) => !(stage.busy_s >= last.stages[rank]?.busy_s);
+  if (last && (status.stages.length !== last.stages.length || status.stages.some(isRecut))) recent = [];
   recent.push(status);
   while (recent.length > 2 && status.at_s - recent[1].at_s >= WINDOW_S) recent.shift();
   const ring = measure(recent[0], status);
@@ -81,17 +84,24 @@ function askForKey() {
   setText(byId("refused"), key ? "The server refused that key." : "");
   key = "";
   showState("locked");
-  byId("live").hidden = true;
+  byId("live").hidden = byId("pool").hidden = true;
   byId("login").hidden = false;
   byId("key").focus();
 }
 
 async function poll() {
+  const ask = (url) => call(url, { signal: AbortSignal.timeout(TIMEOUT_MS) });
   let status;
   try {
-    const response = await call("ring/status", { signal: AbortSignal.timeout(TIMEOUT_MS) });
-    if (response.status === 401) return askForKey();
-    status = await (await succeeded(response)).json();
+    const [ring, pool] = await Promise.all([ask("ring/status"), ask("ring/pool")]);
+    if (pool.status === 401) return askForKey();
+    showPool(await (await succeeded(pool)).json());
+    if (ring.status === 503) {
+      byId("live").hidden = true;
+      showState("starting");
+    } else {
+      status = await (await succeeded(ring)).json();
+    }
   } catch {
     showState("offline");
   }

@@ -8,13 +8,12 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from benchmarks.estimates import predict_case
-from p2p.cli.estimate.probe import cpu
-from p2p.planning.devices import PRESETS, parse_gpus
+from p2p.planning.devices import CPU_OVERHEADS, PRESETS, Device, parse_gpus
 from p2p.planning.placement import Deployment, best_estimate, estimate
 from p2p.planning.throughput import Link, Load
 from tests.cli.estimate.configs import model_of
 
-CORE = cpu(8e9, 30e9, 400e9)
+CORE = Device("cpu", 8e9, 30e9, 400e9, 400e9, 100e9, CPU_OVERHEADS, is_cpu=True)
 NEAR, USUAL = Link(), Load(256, 256, 256)
 
 

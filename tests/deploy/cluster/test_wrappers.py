@@ -9,6 +9,7 @@ import pytest
 
 from tests.deploy.cluster.wrappers import Job
 from tests.support import reference, stand_in
+from tests.support.pools import Pool, room
 
 pytestmark = pytest.mark.slurm
 
@@ -51,6 +52,20 @@ def test_an_arrays_tasks_split_the_rows_and_one_near_its_time_limit_requeues(slu
     slurm.wait_until_empty()
     assert job.log.count("start 2") == job.log.count("resuming") == 1, job.log
     assert len(answered(0)) == 20 and sorted(answered(0) + answered(1)) == sorted(ids)
+
+
+def test_a_jobs_nodes_join_a_pool_and_hand_over_when_it_is_cancelled(slurm, tmp_path, model):
+    with Pool(tmp_path) as pool:
+        leader = pool.lead(model("llama"))
+        arguments = ["--invite-file", pool.invitation, "--memory", room(3)]
+        job = Job(slurm, tmp_path, "join", *arguments, options=["-N", 2], env=pool.machine("node"))
+        job.wait_until(lambda: pool.cut() == {"node": 3, "node-2": 3})
+        pool.join("home", room(6))
+        leader.wait_until(lambda: pool.member("home").get("devices"))
+        slurm.run("scancel", job.id)
+        assert job.ending() == "CANCELLED"
+        pool.wait_for_stages("home")
+        assert "node has left" in leader.log
 
 
 @pytest.mark.slow

@@ -1,0 +1,231 @@
+"""The node of a pool's leader: it lets members in, and does as PoolLeader says."""
+
+import hmac
+import itertools
+import logging
+import os
+import re
+import secrets
+import socket
+import time
+from collections import deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+
+import msgspec
+
+from p2p.errors import P2PError
+from p2p.node import exits
+from p2p.node.fork_server import ForkServer
+from p2p.node.node import TICK_S
+from p2p.node.pool import view
+from p2p.node.pool.home import Home, Placed, Record
+from p2p.node.pool.leading import Leading
+from p2p.node.pool.member import STRANGER, PoolNode, own_version
+from p2p.planning.pool import PoolPlacer
+from p2p.protocol import pool_messages as pool
+from p2p.protocol.actions import Action, Say
+from p2p.protocol.messages import Abort, Message, Stage
+from p2p.protocol.pool_leader import PoolLeader
+from p2p.protocol.state import cleaned
+from p2p.protocol.status import Change
+from p2p.transport.door import Knock
+
+log = logging.getLogger(__name__)
+
+_REMEMBERED = 1024  # members
+_CHANGES_SHOWN = 30
+_STATUS_EVERY_S = 2  # at least
+
+
+class LeaderNode(PoolNode):
+    def __init__(self, leading: Leading, forks: ForkServer, scheduler: socket.socket) -> None:
+        settings, shared, record = leading.settings, leading.shared, leading.record
+        links = settings.pool_link_options(None)
+        links = replace(links, port=links.port or record.port or _free_port())
+        super().__init__(settings, len(leading.shares), forks, links, record.key, None)
+        self._scheduler_end, self._sources = scheduler, shared.sources
+        self._leading, self._home, self._record = leading, Home(settings.pool), record
+        self._link_options, self._catalog = links, shared.catalog
+        self._read_at = 0  # the record's time of change
+        self._changes: deque[Change] = deque(maxlen=_CHANGES_SHOWN)
+        self._shown, self._writer = (b"", 0.0), ThreadPoolExecutor(1, "p2p-status")
+        self._listed: dict[str, pool.Entry] = {}
+        self._saved = [
+            Stage(each.node, each.layers, False, each.device, each.kv_bytes)
+            for each in record.stages
+        ]
+        self._state = self._pool = PoolLeader(
+            self._mesh.id,
+            PoolPlacer(shared.sizes, shared.catalog, self._mesh.id, shared.max_model_len),
+            tuple(self._saved) if record.catalog == shared.catalog.id else (),
+            leading.requests,
+            leading.is_lasting,
+            settings.patience_s,
+            first_epoch=1 + secrets.randbits(48),  # so that no two leaders use the same
+        )
+
+    def _start(self) -> None:
+        self._do(self._member.linked())
+        self.linked(self._mesh.id)
+
+    def _meet(self) -> None:
+        settings, links = self._settings, self._link_options
+        me = self._mesh.open(settings.advertise)
+        self._measure()
+        if not self._mesh.reach_relay():
+            log.warning(
+                "no relay has answered yet, so only members that can reach this machine can join."
+            )
+        me = self._mesh.describe() or me
+        with self._home.editing() as record:
+            record.id, record.port, record.relay_mode = me.id, links.port, links.relay_mode
+            record.addresses, record.relay = self._addresses(me), me.relay
+            record.invite_file = str(file.absolute()) if (file := settings.invite_file) else None
+            record.write_invitation()
+        if record.invite_file:
+            log.info("on another machine, run: p2p join --invite-file %s", record.invite_file)
+        else:
+            log.info("on another machine, run `p2p join` with this invitation. Keep it private.")
+            with suppress(OSError):
+                os.write(self._leading.printed_to, f"{record.invitation}\n".encode())
+        os.close(self._leading.printed_to)
+
+    # Admission.
+
+    def objection(self, caller: str, knock: Knock) -> str | None:
+        members = self._pool.members
+        if knock.purpose != "member":
+            is_member = knock.purpose == "side" and caller in members and members[caller].is_linked
+            return None if is_member else STRANGER
+        record = self._look_at_record()
+        if caller in record.removed:
+            return "the leader has removed this machine from the pool."
+        if caller not in record.members and not hmac.compare_digest(knock.secret, record.secret):
+            return "this invitation has been revoked. Ask the pool's leader for the new one."
+        if knock.version != own_version():
+            log.warning("%s cannot join with %s", cleaned(knock.name), cleaned(knock.version))
+            return (
+                f"the leader runs {own_version()}, and this machine {knock.version}. Install the "
+                "leader's version here."
+            )
+        if (
+            sum(each.is_linked for node, each in members.items() if node != caller)
+            >= pool.MAX_MEMBERS
+        ):
+            return f"the pool has {pool.MAX_MEMBERS} members, which is the limit."
+        if knock.number == 0:
+            with self._editing() as record:
+                record.members.pop(caller, None)
+                record.members[caller] = self._free_name(knock.name, record)
+                record.members = dict(list(record.members.items())[-_REMEMBERED:])
+        return None
+
+    def _free_name(self, asked: str, record: Record) -> str:
+        stem = re.sub(r"[^\w.-]+", "-", asked)[:64].strip("-") or "member"
+        taken = {self._settings.machine_name, *record.members.values(), *record.removed.values()}
+        names = (f"{stem}-{number}" if number > 1 else stem for number in itertools.count(1))
+        return next(name for name in names if name not in taken)
+
+    def name_of(self, node: str) -> str:
+        own = self._settings.machine_name
+        return own if node == self._mesh.id else self._record.members.get(node, node[:10])
+
+    def _look_at_record(self) -> Record:
+        """`p2p pool` may have changed it."""
+        with suppress(OSError, P2PError):
+            if (changed_at := self._home.record_file.stat().st_mtime_ns) != self._read_at:
+                self._record, self._read_at = self._home.read() or self._record, changed_at
+        return self._record
+
+    @contextmanager
+    def _editing(self) -> Iterator[Record]:
+        """A full disk must not stop the pool."""
+        is_edited = False
+        try:
+            with self._home.editing() as self._record:
+                is_edited = True
+                yield self._record
+        except P2PError as error:
+            log.warning("%s", error)
+            if not is_edited:
+                yield self._record
+
+    # Events.
+
+    def linked(self, node: str) -> None:
+        self._do(self._pool.linked(node, self.name_of(node)))
+        self._post(node, self._catalog)
+        self._list_members(also_to=node)
+
+    def unlinked(self, node: str, reason: str) -> None:
+        self._do(self._pool.unlinked(node, reason))
+        self._list_members()
+
+    def _tick(self) -> None:
+        super()._tick()
+        for node in self._look_at_record().removed:
+            self._do(self._pool.remove(node))
+            self._mesh.drop(node)
+        self._do(self._pool.tick(TICK_S))
+        self._list_members()
+        self._show()
+        if self._pool.is_ready and list(stages := self._pool.former) != self._saved:
+            self._saved = list(stages)
+            with self._editing() as record:
+                record.catalog = self._catalog.id
+                record.stages = [Placed(s.node, s.layers, s.device, s.kv_bytes) for s in stages]
+
+    def _farewell(self, error: BaseException) -> Abort:
+        return exits.farewell(0, error)
+
+    # Actions.
+
+    def _do(self, actions: Iterable[Action]) -> None:
+        actions = list(actions)
+        self._changes += (
+            Change(time.time(), a.text, a.is_warning) for a in actions if isinstance(a, Say)
+        )
+        super()._do(actions)
+
+    def _post(self, to: str, message: Message) -> None:
+        """Within this node, the member hears at once, and the leader when it is done speaking."""
+        if to != self._mesh.id:
+            super()._post(to, message)
+        elif isinstance(message, pool.Presence | pool.Failure | pool.Broken):
+            self._mesh.loop.call_soon(lambda: self._do(self._pool.receive(to, message)))
+        else:
+            self._do(self._member.receive(to, message))
+
+    def _list_members(self, also_to: str | None = None) -> None:
+        entries = {}
+        for node, member in self._pool.members.items():
+            if member.is_linked:
+                presence, link = member.presence or pool.Presence(""), self._mesh.status(node)
+                seen = [link.address] if link and link.address else []
+                addresses = tuple(dict.fromkeys([*seen, *presence.place.addresses]))[:32]
+                count = len(self._catalog.parts)
+                bits = sum(1 << number for number in presence.parts if number < count)
+                place = pool.Place(addresses, presence.place.relay)
+                entries[node] = pool.Entry(
+                    member.name, place, bits.to_bytes(count // 8 + 1, "little")
+                )
+        told = entries if entries != self._listed else [also_to] if also_to else []
+        self._listed = entries
+        for node in told:
+            self._post(node, pool.Directory(entries))
+
+    def _show(self) -> None:
+        status = view.status(self._pool, self._leading, self._mesh.status, list(self._changes))
+        text = msgspec.json.encode(status)
+        if text != self._shown[0] or time.monotonic() - self._shown[1] > _STATUS_EVERY_S:
+            self._shown, status.at = (text, time.monotonic()), time.time()
+            self._writer.submit(view.write, self._home.status_file, status)
+
+
+def _free_port() -> int:
+    with socket.socket(type=socket.SOCK_DGRAM) as probe:
+        probe.bind(("", 0))
+        return int(probe.getsockname()[1])

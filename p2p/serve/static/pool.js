@@ -1,0 +1,51 @@
+// A pool's members, its plan, and what has changed of late.
+
+const ROLE_TONES = { stage: "good", preparing: "limit", leaving: "limit", unusable: "bad" };
+const POOL_STATES = {
+  waiting: "The pool cannot serve yet.",
+  preparing: "Members are getting their layers.",
+  loading: "The ring is starting.",
+  ready: "The plan:",
+};
+let shownPool = "";
+
+const ranges = (pairs) => pairs.map(([first, last]) => layerRange({ first_layer: first, last_layer: last })).join(", ");
+
+function memberRow(member) {
+  const note = (text) => html("small", {}, html("bdi", {}, text));
+  const share = member.done_bytes / member.total_bytes;
+  const indirect = Object.entries(member.paths).filter(([, path]) => path !== "direct");
+  const cells = {
+    Member: [html("bdi", {}, member.name), note(member.is_leader ? "the leader" : "")],
+    Role: [html("span", { class: "role" }, member.role)],
+    Layers: [html("span", {}, ranges(member.layers) || "–"), note(member.next_layers.length ? `next ${ranges(member.next_layers)}` : "")],
+    Offers: member.devices.flatMap((device) => [html("span", {}, size(device.offered_bytes)), note(device.name)]),
+    Link: [
+      html("span", {}, member.path ? `${member.path}, ${duration(member.rtt_s)}` : "–"),
+      ...indirect.map(([name, path]) => note(`${path} to ${name}`)),
+    ],
+    Doing: [html("bdi", {}, member.problem || member.doing || "–")],
+  };
+  if (member.total_bytes) {
+    cells.Doing.push(html("progress", { value: share }), note(`${size(member.done_bytes)} of ${size(member.total_bytes)}`));
+  }
+  const drawnCells = Object.entries(cells).map(([title, inside]) => html("td", { "data-title": title }, ...inside));
+  return html("tr", { "data-tone": ROLE_TONES[member.role] ?? "" }, ...drawnCells);
+}
+
+function showPool(pool) {
+  byId("pool").hidden = !pool;
+  const text = JSON.stringify({ ...pool, at: 0 });
+  if (!pool || text === shownPool) return;
+  shownPool = text;
+  if (byId("live").hidden) setText(byId("model"), pool.model);
+  setText(byId("plan-title"), POOL_STATES[pool.state]);
+  setText(byId("plan-text"), pool.reason);
+  byId("members").replaceChildren(...pool.members.map(memberRow));
+  byId("changes").replaceChildren(
+    ...pool.changes.toReversed().map((change) => {
+      const time = html("time", {}, new Date(1000 * change.at).toLocaleTimeString());
+      return html("li", { class: change.is_warning ? "error" : "" }, time, " ", html("bdi", {}, change.text));
+    }),
+  );
+}
