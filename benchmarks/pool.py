@@ -26,12 +26,7 @@ from p2p.cli.bench import prompts, usage
 from p2p.cli.bench.isolation import isolate
 from p2p.cli.bench.models import fetch_model
 from p2p.cli.bench.network import enter
-from p2p.cli.estimate.reading import read_model
 from p2p.errors import P2PError
-from p2p.planning.pool import PoolPlacer
-from p2p.protocol.pool_messages import Catalog, Machine, Presence
-from p2p.protocol.pool_messages import Path as Way
-from p2p.protocol.standing import Member
 from p2p.settings import DEFAULT_MODEL
 from p2p.shards.checkpoint import read_checkpoint
 from p2p.shards.files import GIB
@@ -104,7 +99,7 @@ def healing(model: Path, _: argparse.Namespace) -> None:
             [lost] = (m.fetched_bytes for m in group.status().members if m.name == spare)
             group.members[spare].popen.kill()
             clients.is_patient = True
-            with _spinning(1, 7):
+            with _spinning(1, 3):
                 slow = group.join(room(16), core=1)
                 wait(lambda: slow in group.cut(), "the slow member")
                 fetched = sum(m.fetched_bytes for m in group.status().members if not m.is_leader)
@@ -208,24 +203,6 @@ def adding(model: Path, _: argparse.Namespace) -> None:
         _show("with a distant machine, over without", f"{spread}; {group.status().plans} plan")
 
 
-def planning(_model: Path, _: argparse.Namespace) -> None:
-    model, rng = read_model("examples/models/llama-3.1-405b-fp8.json"), random.Random(0)
-    places = {str(number): complex(rng.random(), rng.random()) for number in range(64)}
-    members = {}
-    for name, place in places.items():
-        size, speed = rng.choice([24, 48, 80]) * GIB, rng.uniform(0.5, 3)
-        machine = Machine("", False, 1, size, size, speed * 8e11, speed * 1e14, speed * 1e14)
-        paths = {other: Way(0.1 * abs(place - at), 1e8) for other, at in places.items()}
-        presence = Presence("", machines=(machine,), paths=paths, disk_bytes=2**50)
-        members[name] = Member(name, presence=presence)
-    for requests in (1, 256):
-        placer = PoolPlacer(model, Catalog("", "", 126, [], None, {}, None, "exact"), "0", 8192)
-        started = time.perf_counter()
-        stages = placer.best(members, requests) or ()
-        took = f"{time.perf_counter() - started:.2f} s, for {len(stages)} stages"
-        _show(f"planning 64 nodes and 126 layers for {requests} at once", took)
-
-
 def weights(model: Path, _: argparse.Namespace) -> None:
     """1.3 GB of zeros as 180 layers, at 50 ms and 1 Gbit/s."""
     with pool(rtt_s=0.05, bits_per_s=1e9) as group:
@@ -269,7 +246,7 @@ def _tcp_rate(group: Pool, size: int) -> float:
             return sum(iter(lambda: receiver.recv_into(room_for), 0)) / (time.monotonic() - started)
 
 
-PARTS = {each.__name__: each for each in (planning, healing, weights, adding, cuts, soaking)}
+PARTS = {each.__name__: each for each in (healing, weights, adding, cuts, soaking)}
 
 
 def main() -> None:

@@ -56,6 +56,20 @@ class PoolPlacer:
         route = search.cheapest(order, costs, _TRIPS * search.hops_s(ground, 1)) if order else None
         return self._stages(members, seats, route) or self.best(members, 1)
 
+    def swap(self, members: Members, stages: Stages, requests: int) -> Stages | None:
+        """The fastest plan in which one spare device takes one stage, and nothing else changes."""
+        search, (seats, ground) = self._search(requests), self._ground(members)
+        route = tuple((seats.index((node, h.device)), h.layers) for node, h in holds(stages))
+        routes = [
+            (*route[:place], (spare, layers), *route[place + 1 :])
+            for spare in set(range(len(seats))) - {number for number, _ in route}
+            for allowed in [search.allowed(ground, spare)]
+            for place, (_, layers) in enumerate(route)
+            if allowed[search.cell(layers)]
+        ]
+        best = max(routes, key=lambda each: search.rate(ground, each), default=None)
+        return self._stages(members, seats, best)
+
     def fitted(self, members: Members, stages: Stages) -> Stages | None:
         """The same placement, if these members can still run it."""
         nodes = [stage.node for stage in stages]

@@ -24,6 +24,8 @@ from p2p.protocol.standing import FAULTS_WITHIN_S, Member
 from p2p.protocol.state import Routing, cleaned
 
 CLEARLY_FASTER = 1.2
+WORTH_A_PAUSE = 1.5  # for a busy server, if members must unload before they can load
+IDLE_S = 60
 RETURN_S = 20  # after a leader's restart, for the members of its last plan
 _LOOK_EVERY_S = 5  # for a faster plan
 _LOAD_MEMORY = 30  # reports from the scheduler
@@ -39,6 +41,7 @@ class Placer(Protocol):
 
     def best(self, members: Members, requests: int) -> Stages | None: ...
     def repair(self, members: Members, former: Stages) -> Stages | None: ...
+    def swap(self, members: Members, stages: Stages, requests: int) -> Stages | None: ...
     def fitted(self, members: Members, stages: Stages) -> Stages | None: ...
     def rate(self, members: Members, stages: Stages, requests: int) -> float: ...
     def lack(self, members: Members) -> str: ...
@@ -73,7 +76,7 @@ class PoolLeader(Routing):
         self._load = math.log(requests)
         self._first_epoch = self._epoch = first_epoch
         self._calls: tuple[bytes, ...] = ()
-        self._waited_s, self._looked_at = 0.0, -math.inf
+        self._waited_s, self._looked_at, self._busy_at = 0.0, -math.inf, -math.inf
         self._searched: dict[str, tuple[object, Stages | None]] = {}
 
     @property
@@ -198,6 +201,7 @@ class PoolLeader(Routing):
 
     def _time(self, stages: Stages, pace: pool.Pace) -> list[Action]:
         self._load += (math.log(max(pace.requests, 1)) - self._load) / _LOAD_MEMORY
+        self._busy_at = self.now_s
         said: list[Action] = []
         slowness = self._placer.slowness(self._present(), stages, pace)
         for stage, times in zip(stages, slowness, strict=True):
@@ -305,13 +309,34 @@ class PoolLeader(Routing):
             return None
         self._looked_at, used = self.now_s, {stage.node for stage in stages}
         steady = {n: e for n, e in usable.items() if n in used or e.is_trusted(self.now_s)}
-        if (best := self._best("faster", steady)) in (None, stages):
+        placer, requests = self._placer, self.requests
+        rate = placer.rate(usable, stages, requests)
+        best = self._best("faster", steady) or stages
+        gain = placer.rate(usable, best, requests) / rate if best != stages else 1
+        if gain >= CLEARLY_FASTER and self._pauses(best):
+            given = stages, requests
+            swap = self._search("swap", steady, given, lambda *_: placer.swap(steady, *given))
+            swap_gain = placer.rate(usable, swap, requests) / rate if swap else 0
+            is_in_use = self._is_lasting and self.now_s - self._busy_at < IDLE_S
+            if swap and swap_gain >= CLEARLY_FASTER:
+                best, gain = swap, swap_gain
+            elif is_in_use and gain < WORTH_A_PAUSE:
+                return None
+        if gain < CLEARLY_FASTER:
             return None
-        assert best is not None
-        rate, before = (self._placer.rate(usable, each, self.requests) for each in (best, stages))
-        if rate < CLEARLY_FASTER * before:
-            return None
-        return best, f"about {rate / before:.1f} times as fast for {self._load_text}"
+        return best, f"about {gain:.1f} times as fast for {self._load_text}"
+
+    def _pauses(self, stages: Stages) -> bool:
+        running = holds(self.plan.stages) if self.plan else []
+        return any(
+            not self._can_load(node, hold, [own for holder, own in running if holder == node])
+            for node, hold in holds(stages)
+        )
+
+    def _can_load(self, node: str, hold: pool.Hold, running: list[pool.Hold]) -> bool:
+        """Without ending any of the workers that run."""
+        rivals = (each for each in running if each.device == hold.device and each != hold)
+        return all(self._placer.fits_beside(self.members[node], each, hold) for each in rivals)
 
     @property
     def _load_text(self) -> str:
@@ -354,14 +379,7 @@ class PoolLeader(Routing):
         # A void plan's workers stay, should it hold again. But none is started for it.
         stays = member.orders.run if member.orders.role else member.presence.running
         run = planned or [hold for hold in former if hold in stays]
-        loading = [
-            hold
-            for hold in fetch
-            if hold not in run
-            and all(
-                self._placer.fits_beside(member, r, hold) for r in run if r.device == hold.device
-            )
-        ]
+        loading = [hold for hold in fetch if hold not in run and self._can_load(node, hold, run)]
         run = sorted(run + loading, key=lambda hold: (hold.start, hold.stop))
         is_spare = self.is_ready and not (planned or fetch) and member.is_usable(self.now_s)
         following = (

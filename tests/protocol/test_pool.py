@@ -66,6 +66,19 @@ def test_only_a_clearly_faster_newcomer_is_brought_in():
     assert "times as fast for one request" in world.leader.why
 
 
+def test_a_busy_server_takes_a_newcomer_in_one_members_place_so_that_no_other_reloads():
+    world = PoolWorld(0, room(3))
+    ann = world.join(room(3, 0.3))
+    assert world.settle().cut_in_use == {LEADER: 3, ann: 3}
+    bob = world.join(room(5, 1.8))
+    for _ in range(6):
+        pace = Pace(world.leader.plan.epoch, 1, 100, 1, 1, [0.001, 0.001])
+        world.lead(world.leader.receive(SCHEDULER, pace))
+        world.settle(5)
+    assert world.cut_in_use == {LEADER: 3, bob: 3}
+    assert [name for name, _ in world.loads].count(LEADER) == 1
+
+
 def flap(world, name, times):
     for _ in range(times):
         world.cut(name)
