@@ -156,30 +156,39 @@ def _rate(log: str) -> float:
     return float(re.findall(r"([\d.]+) tokens/s", log)[-1])
 
 
-def cuts(model: Path, _: argparse.Namespace) -> None:
-    """128 requests on a core each, by the planner's cut and by others with fixed ranks."""
+def speeds(model: Path, _: argparse.Namespace) -> None:
+    _cuts(model, rivals=2, share=1, sweep=(21, 24, 27, 29))
+
+
+def memories(model: Path, _: argparse.Namespace) -> None:
+    _cuts(model, rivals=0, share=1 / 3, sweep=(24, 26, 28))
+
+
+def _cuts(model: Path, rivals: int, share: float, sweep: tuple[int, ...]) -> None:
+    """128 requests on a core each, by the planner's cut and by others with fixed ranks.
+
+    The second machine has so many `rivals` for its core, and this `share` of the first's memory.
+    """
     # The leader cannot hold all the layers, so that it waits for the other.
-    cases = {"speed": (2, 1, (18, 21, 24, 27)), "memory": (0, 1 / 3, (24, 26, 28))}
     memory = (29.5 * (7.08e6 + 768 * 8192) + 56.6e6) / GIB
-    for kind, (rivals, share, sweep) in cases.items():
-        with pool(bits_per_s=1e9) as group, _spinning(1, rivals):
-            path = group.folder / "prompts.jsonl"
-            path.write_text("".join(json.dumps({"prompt": p}) + "\n" for p in prompts.short(128)))
-            run = ["generate", "--model", model, "--temperature=0", "--max-tokens=32"]
-            run += ["--min-tokens=32", "--prompt-file", path, "--output-file"]
-            group.lead(*run, group.folder / "pool", "--memory", memory, core=0)
-            group.join(share * memory, core=1)
-            wait(group.cut, "the plan")
-            planned, rates = group.cut(), {}
-            rate = _rate(group.leader.said("generated")[1])
-            for first in sweep:
-                ring = ["--world-size=2", "--rendezvous", group.folder / f"meet-{first}"]
-                ring += ["--layers", f"{first},{30 - first}"]
-                group.run("second", 1, ["generate", "--model", model, "--rank=1", *ring], core=1)
-                leader = group.run("first", 0, [*run, group.folder / str(first), *ring], core=0)
-                rates[first] = _rate(leader.said("generated")[1])
-            figures = f"{planned} gives {rate:.0f} tokens/s; by the first's layers: {rates}"
-            _show(f"threefold in {kind}", f"{rate / max(rates.values()):.2f}: {figures}")
+    with pool(bits_per_s=1e9) as group, _spinning(1, rivals):
+        path = group.folder / "prompts.jsonl"
+        path.write_text("".join(json.dumps({"prompt": p}) + "\n" for p in prompts.short(128)))
+        run = ["generate", "--model", model, "--temperature=0", "--max-tokens=32"]
+        run += ["--min-tokens=32", "--prompt-file", path, "--output-file"]
+        group.lead(*run, group.folder / "pool", "--memory", memory, core=0)
+        group.join(share * memory, core=1)
+        wait(group.cut, "the plan")
+        planned, rates = group.cut(), {}
+        rate = _rate(group.leader.said("generated")[1])
+        for first in sweep:
+            ring = ["--world-size=2", "--rendezvous", group.folder / f"meet-{first}"]
+            ring += ["--layers", f"{first},{30 - first}"]
+            group.run("second", 1, ["generate", "--model", model, "--rank=1", *ring], core=1)
+            leader = group.run("first", 0, [*run, group.folder / str(first), *ring], core=0)
+            rates[first] = _rate(leader.said("generated")[1])
+        figures = f"{planned} gives {rate:.0f} tokens/s; by the first's layers: {rates}"
+        _show("the planner's cut, over the best", f"{rate / max(rates.values()):.2f}: {figures}")
 
 
 def adding(model: Path, _: argparse.Namespace) -> None:
@@ -246,7 +255,7 @@ def _tcp_rate(group: Pool, size: int) -> float:
             return sum(iter(lambda: receiver.recv_into(room_for), 0)) / (time.monotonic() - started)
 
 
-PARTS = {each.__name__: each for each in (healing, weights, adding, cuts, soaking)}
+PARTS = {each.__name__: each for each in (healing, weights, adding, speeds, memories, soaking)}
 
 
 def main() -> None:

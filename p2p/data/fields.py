@@ -13,6 +13,7 @@ from p2p.data.values import without_nulls as given
 
 MAX_SCHEMA_DEPTH = 64
 _THOUSANDS = re.compile(r"[1-9]\d{0,2}\.000")
+_SCIENTIFIC = re.compile(r"\d(\.\d+)?[eE]\+?0?[0-5]")
 
 
 def _no_bool(value: Any) -> Any:
@@ -24,6 +25,9 @@ def _no_bool(value: Any) -> Any:
 def _no_thousands(value: Any) -> Any:
     if isinstance(value, str) and _THOUSANDS.fullmatch(value.strip()):
         raise ValueError("must be written with no point, which could mark thousands")
+    # Only a short number: a spreadsheet writes a long one so by itself, and drops digits.
+    if isinstance(value, str) and _SCIENTIFIC.fullmatch(value.strip()):
+        return float(value)
     return _no_bool(value)
 
 

@@ -214,6 +214,9 @@ def test_csv_cells_hold_messages_and_request_values(write, read):
     assert second.body == {"model": "m", "messages": chat}
     assert 'in "messages", broken JSON' in third.problem
     assert fourth.problem == '"max_tokens" must be an integer, not "1,200".'
+    short, long = read(write("prompt,seed\na,1.25E+02\nb,1.23457E+11\n", "seeds.csv"))
+    assert short.body["seed"] == 125
+    assert "must be an integer" in long.problem
 
 
 def test_an_array_larger_than_a_read_keeps_its_line_numbers(write, read):

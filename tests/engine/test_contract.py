@@ -82,6 +82,12 @@ def names_in(node):
 
 # Where vLLM defines or reads each name that the engine replaces, or reads though it is not public.
 SEAMS = [
+    ("v1/worker/gpu/sample/sampler.py", "Sampler.__init__", "thinking_budget_state"),
+    (
+        "v1/worker/gpu/sample/thinking_budget.py",
+        "ThinkingBudgetState.__init__",
+        "req_states reasoning_start_token_ids natural_reasoning_end_token_ids",
+    ),
     ("v1/worker/gpu_worker.py", "Worker.execute_model", "_pp_transport recv send"),
     ("v1/worker/gpu_worker.py", "Worker.load_model", "_pp_transport"),
     ("v1/worker/gpu_worker.py", "Worker.determine_available_memory", "init_snapshot free_memory"),

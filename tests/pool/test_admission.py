@@ -3,6 +3,7 @@
 import asyncio
 import json
 import secrets
+import shutil
 import signal
 
 import pytest
@@ -79,3 +80,14 @@ def test_commands_say_so_where_no_pool_is_led(pool):
         "Leave out --stages"
         in pool.p2p("lead", "serve", "--invite", "--stages", 2, "--port", 0).fails()
     )
+
+
+@pytest.mark.slow
+def test_a_leader_with_no_gpu_waits_for_gpus_for_a_model_that_needs_them(pool, model):
+    folder = shutil.copytree(model("llama"), pool.folder / "fp8")
+    config = json.loads((folder / "config.json").read_text())
+    config["quantization_config"] = {"quant_method": "fp8", "activation_scheme": "dynamic"}
+    (folder / "config.json").write_text(json.dumps(config))
+    leader = pool.lead(folder, "--dtype", "bfloat16", "--rejoin-timeout", 20, memory=1)
+    assert "no plan for 20 s" in (error := leader.fails())
+    assert "It runs only on GPUs" in error

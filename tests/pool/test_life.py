@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 from tests.support.pools import PROMPTS, TOKENS, Traffic, room
+from tests.support.ranks import ROOT
 from tests.support.serving import eventually
 
 
@@ -145,3 +146,20 @@ def test_a_prompt_file_is_answered_with_a_draft_model_and_members_then_end(pool,
     assert "has finished" in member.succeeds().log
     for row, tokens in zip(pool.results(), expected("llama").values(), strict=True):
         assert row["token_ids"] == tokens[: len(row["token_ids"])] != [], json.dumps(row)
+
+
+@pytest.mark.slow
+def test_a_gpu_takes_a_stage_from_a_cpu_and_runs_beside_another(pool, model, expected):
+    limits = ["--max-num-seqs", 2, "--max-num-batched-tokens", 16]
+    pool.lead(model("llama"), *limits, memory=room(4))
+    ann = pool.join("ann", room(2))
+    server = pool.server()
+    flags = ["--invite-file", pool.invitation, "--memory", room(2), "--enforce-eager"]
+    flags += ["--engine-arg", "attention_backend=TRITON_ATTN"]
+    flags += ["--engine-arg", 'compilation_config={"custom_ops": ["none"]}']
+    env = pool.machine("gpu") | {"PYTHONPATH": ROOT}
+    gpu = pool.start("join", *flags, env=env, script="tests/engine/on_fake_gpu.py")
+    gpu.wait_for("on its Imaginary GPU")
+    ann.process.send_signal(signal.SIGINT)
+    gpu.wait_until(lambda: pool.cut().keys() == {"lead", "gpu"})
+    assert server.stream(PROMPTS[0], 4).whole() == expected("llama")[PROMPTS[0]][:4]

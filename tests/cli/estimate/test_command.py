@@ -125,3 +125,11 @@ def test_this_machines_cpu_is_measured_without_torch_in_the_command_itself(smol)
     found = json.loads(subprocess.check_output([sys.executable, "-c", script, *arguments]))
     assert found["layers"][0] > found["layers"][1]
     assert found["speed"]["tokens_per_s"] > 0
+
+
+def test_as_a_pool_it_leaves_out_the_devices_that_would_not_help(command, values):
+    flags = ["--model", QWEN_FILE, "--devices", "rtx3090,h100,rtx3090", "--rtt", 40, "--pool"]
+    found = values(*flags, "--requests", 1)
+    assert (found["layers"], found["spares"]) == ([40], ["rtx3090", "rtx3090"])
+    assert len(values(*flags[:3], "rtx3090,rtx3090,rtx3090", "--pool")["layers"]) == 3
+    assert "Leave out --layers" in command(*flags, "--layers", "10,20,10", fails=True)
