@@ -59,7 +59,8 @@ def preload() -> None:
     """Import what workers need, before they are forked. On a GPU each imports for itself, since an
     import may start the driver, which no fork could then use."""
     if devices.runs_on_cpu():
-        for module in ("p2p.engine.stage.loop", "p2p.cpu.worker"):
+        # The last takes a second, and both the scheduler and many models would import it later.
+        for module in ("p2p.engine.stage.loop", "p2p.cpu.worker", "vllm.renderers.hf"):
             importlib.import_module(module)
 
 
