@@ -15,8 +15,8 @@ from p2p.planning.stage import CPU_CACHE_BYTES, Stage, Step
 from p2p.planning.throughput import Load
 from p2p.protocol import messages
 from p2p.protocol.messages import Stages, holds
-from p2p.protocol.pool_leader import Members
 from p2p.protocol.pool_messages import Catalog, Hold, Pace, Path, Presence
+from p2p.protocol.pool_targets import Members
 from p2p.protocol.standing import Member
 from p2p.shards.files import size_text
 

@@ -10,9 +10,7 @@ Start-up, a loss, a departure and a better cut are one path:
 
 import math
 import re
-from collections.abc import Callable, Mapping
 from itertools import pairwise
-from typing import Protocol
 
 from msgspec.structs import replace
 
@@ -20,34 +18,12 @@ from p2p.protocol import messages as m
 from p2p.protocol import pool_messages as pool
 from p2p.protocol.actions import SCHEDULER, Action, Exit, Say, Send
 from p2p.protocol.messages import Abort, Stages, holds
+from p2p.protocol.pool_targets import Placer, Situation, Targets
 from p2p.protocol.standing import FAULTS_WITHIN_S, Member
 from p2p.protocol.state import Routing, cleaned
 
-CLEARLY_FASTER = 1.2
-WORTH_A_PAUSE = 1.5  # for a busy server, if members must unload before they can load
-IDLE_S = 60
 RETURN_S = 20  # after a leader's restart, for the members of its last plan
-_LOOK_EVERY_S = 5  # for a faster plan
-_LOAD_MEMORY = 30  # reports from the scheduler
 _OUT_OF_MEMORY = re.compile("ran out of memory|has room for|lack of memory")
-
-Members = Mapping[str, Member]
-
-
-class Placer(Protocol):
-    """`p2p.planning.pool`, which knows the model. Members are by id."""
-
-    max_model_len: int
-
-    def best(self, members: Members, requests: int) -> Stages | None: ...
-    def repair(self, members: Members, former: Stages) -> Stages | None: ...
-    def swap(self, members: Members, stages: Stages, requests: int) -> Stages | None: ...
-    def fitted(self, members: Members, stages: Stages) -> Stages | None: ...
-    def rate(self, members: Members, stages: Stages, requests: int) -> float: ...
-    def lack(self, members: Members) -> str: ...
-    def fits_beside(self, member: Member, running: pool.Hold, new: pool.Hold) -> bool: ...
-    def slowness(self, members: Members, stages: Stages, pace: pool.Pace) -> list[float]: ...
-    def stock(self, stages: Stages) -> tuple[int, ...]: ...
 
 
 class PoolLeader(Routing):
@@ -73,16 +49,10 @@ class PoolLeader(Routing):
         self.why = self.lack = ""
         self.now_s = 0.0
         self._placer, self._is_lasting, self._patience_s = placer, is_lasting, patience_s
-        self._load = math.log(requests)
+        self._targets = Targets(placer, requests, is_lasting)
         self._first_epoch = self._epoch = first_epoch
         self._calls: tuple[bytes, ...] = ()
-        self._waited_s, self._looked_at, self._busy_at = 0.0, -math.inf, -math.inf
-        self._searched: dict[str, tuple[object, Stages | None]] = {}
-
-    @property
-    def requests(self) -> int:
-        """The load to plan for, in steps of four so that the plan does not follow every change."""
-        return int(4 ** round(self._load / math.log(4)))
+        self._waited_s = 0.0
 
     @property
     def plans(self) -> int:
@@ -200,8 +170,9 @@ class PoolLeader(Routing):
         return []
 
     def _time(self, stages: Stages, pace: pool.Pace) -> list[Action]:
-        self._load += (math.log(max(pace.requests, 1)) - self._load) / _LOAD_MEMORY
-        self._busy_at = self.now_s
+        self._targets.note(pace, self.now_s)
+        if self._placer.fitted(self._present(), stages) is None:
+            return []  # A member has taken back the device that it offered.
         said: list[Action] = []
         slowness = self._placer.slowness(self._present(), stages, pace)
         for stage, times in zip(stages, slowness, strict=True):
@@ -260,13 +231,15 @@ class PoolLeader(Routing):
         void = self._void(Abort(f"the layers are moving, {self.why}.", "stopped"), None)
         self._epoch += 1
         self.plan = plan = m.Plan(self._epoch, stages)
-        self.former, self._looked_at = stages, self.now_s
+        self.former = stages
         return [*void, *self._instruct(), *self._to_all(plan), Send(SCHEDULER, plan)]
 
     def _retarget(self) -> list[Action]:
         now_s, before = self.now_s, (self.target, self.lack)
         usable = {node: each for node, each in self.members.items() if each.is_usable(now_s)}
-        self.target, why = self._choose(usable)
+        plan = self.former, self.target, self.plan is not None, self.is_ready
+        now = Situation(now_s, self.members, usable, *plan, not self._is_awaiting_former())
+        self.target, why = self._targets.choose(now)
         linked = [each.presence for each in self.members.values() if each.is_linked]
         if self.target or self.plan:
             self.lack = ""
@@ -282,83 +255,6 @@ class PoolLeader(Routing):
 
     def _is_awaiting_former(self) -> bool:
         return bool(self.former) and not self.plans and self.now_s < RETURN_S
-
-    def _choose(self, usable: Members) -> tuple[Stages | None, str]:
-        """The target, and the reason if it is a new one."""
-        placer, former = self._placer, self.former
-        standing = placer.fitted(usable, former) if former else None
-        pending = placer.fitted(usable, self.target) if self.target else None
-        kept = (self.plan and pending) or standing or (None if former else pending)
-        if kept and (standing or not former):
-            return self._faster(usable, kept) or (kept, "")
-        if self._is_awaiting_former():
-            return None, ""
-        needed = {stage.node for stage in former}
-        steady = {n: e for n, e in usable.items() if n in needed or e.is_trusted(self.now_s)}
-        for name, members in (("steady", steady), ("usable", usable)):
-            if not former and (found := self._best(name, members)):
-                return found, f"the fastest for {self._load_text} that fits"
-            if former and (found := self._search(name, members, former, placer.repair)):
-                names = (self.members[n].name for n in needed - usable.keys() if n in self.members)
-                return found, f"the least to move without {' and '.join(names) or 'the last plan'}"
-        return None, ""
-
-    def _faster(self, usable: Members, stages: Stages) -> tuple[Stages, str] | None:
-        is_settled = self.is_ready and self.plan is not None and stages == self.plan.stages
-        if self.former and (not is_settled or self.now_s - self._looked_at < _LOOK_EVERY_S):
-            return None
-        self._looked_at, used = self.now_s, {stage.node for stage in stages}
-        steady = {n: e for n, e in usable.items() if n in used or e.is_trusted(self.now_s)}
-        placer, requests = self._placer, self.requests
-        rate = placer.rate(usable, stages, requests)
-        best = self._best("faster", steady) or stages
-        gain = placer.rate(usable, best, requests) / rate if best != stages else 1
-        if gain >= CLEARLY_FASTER and self._pauses(best):
-            given = stages, requests
-            swap = self._search("swap", steady, given, lambda *_: placer.swap(steady, *given))
-            swap_gain = placer.rate(usable, swap, requests) / rate if swap else 0
-            is_in_use = self._is_lasting and self.now_s - self._busy_at < IDLE_S
-            if swap and swap_gain >= CLEARLY_FASTER:
-                best, gain = swap, swap_gain
-            elif is_in_use and gain < WORTH_A_PAUSE:
-                return None
-        if gain < CLEARLY_FASTER:
-            return None
-        return best, f"about {gain:.1f} times as fast for {self._load_text}"
-
-    def _pauses(self, stages: Stages) -> bool:
-        running = holds(self.plan.stages) if self.plan else []
-        return any(
-            not self._can_load(node, hold, [own for holder, own in running if holder == node])
-            for node, hold in holds(stages)
-        )
-
-    def _can_load(self, node: str, hold: pool.Hold, running: list[pool.Hold]) -> bool:
-        """Without ending any of the workers that run."""
-        rivals = (each for each in running if each.device == hold.device and each != hold)
-        return all(self._placer.fits_beside(self.members[node], each, hold) for each in rivals)
-
-    @property
-    def _load_text(self) -> str:
-        return "one request" if self.requests == 1 else f"{self.requests} requests at once"
-
-    def _best(self, name: str, members: Members) -> Stages | None:
-        return self._search(name, members, self.requests, self._placer.best)
-
-    def _search(
-        self, name: str, members: Members, given: object, find: Callable[..., Stages | None]
-    ) -> Stages | None:
-        """A search takes long, so it is repeated only when what it was given has changed."""
-        inputs = [given, self._placer.max_model_len]
-        for node, each in members.items():
-            presence = each.presence
-            assert presence is not None
-            paths = {other: path.rtt_s for other, path in presence.paths.items()}
-            inputs += [node, presence.machines, paths, each.believed, dict(each.slowdowns)]
-            inputs.append(round(10 * math.log1p(presence.disk_bytes)))
-        if name not in self._searched or self._searched[name][0] != inputs:
-            self._searched[name] = inputs, find(members, given)
-        return self._searched[name][1]
 
     def _instruct(self) -> list[Action]:
         actions: list[Action] = []
@@ -379,7 +275,9 @@ class PoolLeader(Routing):
         # A void plan's workers stay, should it hold again. But none is started for it.
         stays = member.orders.run if member.orders.role else member.presence.running
         run = planned or [hold for hold in former if hold in stays]
-        loading = [hold for hold in fetch if hold not in run and self._can_load(node, hold, run)]
+        loading = [
+            hold for hold in fetch if hold not in run and self._targets.can_load(member, hold, run)
+        ]
         run = sorted(run + loading, key=lambda hold: (hold.start, hold.stop))
         is_spare = self.is_ready and not (planned or fetch) and member.is_usable(self.now_s)
         following = (

@@ -112,8 +112,20 @@ def test_members_outlast_their_leader_and_follow_it_to_another_model(pool, model
     leader.wait_until(lambda: leader.log.count("serving on") == 2)
     server = pool.server()
     assert server.stream(PROMPTS[1], TOKENS).whole() == expected("gemma3")[PROMPTS[1]]
+
+    unknown = shutil.copytree(model("llama"), pool.folder / "unknown")
+    config = json.loads((unknown / "config.json").read_text())
+    (unknown / "config.json").write_text(
+        json.dumps(config | {"model_type": "unheard_of", "architectures": ["U"]})
+    )
+    pool.command("switch", unknown).succeeds()
+    leader.wait_until(lambda: leader.log.count("serving on") == 3)
+    assert "going back to the model before" in leader.log
+    assert pool.server().stream(PROMPTS[1], TOKENS).whole() == expected("gemma3")[PROMPTS[1]]
     listed = pool.p2p("ann", "cache").succeeds().printed
     assert all(model(kind).name in listed for kind in ("llama", "gemma3"))
+    assert pool.p2p("ann", "cache", "clear").succeeds().printed.startswith("Deleted ")
+    assert not list((pool.folder / "ann/cache").rglob("parts/[!.]*"))
 
 
 @pytest.mark.slow
