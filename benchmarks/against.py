@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
-from benchmarks import targets
+from benchmarks import others, targets
 from p2p import logs
 from p2p.cli.bench import systems
 from p2p.cli.bench.cases import Case, Emulation, Measured, System
@@ -29,13 +29,10 @@ Pair = tuple[System, System]  # ours, and theirs
 
 def _pair(ours: System, folder: Path) -> Pair:
     driver = next(folder.glob("p2p/**/bench/driver.py"), None)
-    if driver is None or not (python := folder / ".venv/bin/python").exists():
+    if driver is None or not (folder / ".venv/bin/python").exists():
         raise P2PError(f"{folder} is not a checkout in which `uv sync` has run.")
     module = ".".join(driver.relative_to(folder).with_suffix("").parts)
-    # Two versions of vLLM would overwrite each other's notes on a model at every start.
-    cache = f"VLLM_CACHE_ROOT={folder / '.venv/vllm-cache'}"
-    command = "env", cache, str(python), "-P", "-m", module
-    return ours, replace(ours, name="the other", driver=command)
+    return ours, replace(ours, name="the other", driver=(*others.python_of(folder), module))
 
 
 def _show(title: str, unit: str, ours: Iterable[float], theirs: Iterable[float]) -> None:

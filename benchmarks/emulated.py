@@ -1,6 +1,6 @@
 """Stages that stand in for GPUs, so that a ring can be measured at a GPU's pace without one.
 
-The scheduler, the messages and the links are the real ones. The tokens mean nothing.
+The scheduler, the messages and the links are the real ones. The tokens are random, or replayed.
 """
 
 import time
@@ -18,7 +18,10 @@ from vllm.v1.kv_cache_interface import AttentionSpec
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.worker.worker_base import CompilationTimes
 
+from benchmarks.recording import Replay
+from p2p.cli.bench.cases import Emulation
 from p2p.engine import steps
+from p2p.engine.speculation.branches import Branches
 from p2p.engine.stage import tensor_parallel
 from p2p.protocol.messages import Array, Method, Result, Step
 
@@ -26,9 +29,9 @@ _BLOCK_TOKENS = 16
 _CACHED_TOKENS_A_REQUEST = 512
 
 
-def install(step_s: float = 0.012, width: int = 5120) -> None:
+def install(emulation: Emulation) -> None:
     """Make every stage that this process forks an emulated one."""
-    vars(tensor_parallel)["StageWorker"] = partial(EmulatedWorker, step_s, width)
+    vars(tensor_parallel)["StageWorker"] = partial(EmulatedWorker, emulation)
 
 
 class EmulatedWorker:
@@ -36,14 +39,18 @@ class EmulatedWorker:
 
     asynchronous = True
 
-    def __init__(self, step_s: float, width: int, config: VllmConfig, rank: int, *_: Any) -> None:
+    def __init__(self, emulation: Emulation, config: VllmConfig, rank: int, *_: Any) -> None:
+        width, recording = emulation.width, emulation.recording
         self.config = config
         config.cache_config.kv_cache_layout = "LBHNC"
         self.transport = SimpleNamespace(int8=False)
-        self._step_s, self._width = step_s, width
+        self._step_s, self._width = emulation.step_s, width
         self._is_last = rank == config.parallel_config.pipeline_parallel_size - 1
         self._vocabulary: int = config.model_config.get_vocab_size()
         self._free_at = 0.0
+        self._replay = Replay(recording, emulation.draft_pass_s) if recording else None
+        drafts = self._replay if config.speculative_config and _has_drafter(config) else None
+        self.branches = Branches(drafts) if self._is_last else None
         self._prompt_ends: dict[str, int] = {}
         self._random = np.random.default_rng(rank)
 
@@ -72,6 +79,9 @@ class EmulatedWorker:
         for id_ in step.finished:
             self._prompt_ends.pop(id_, None)
         self._prompt_ends |= {request.id: len(request.token_ids) for request in step.new}
+        if self._replay:
+            for request in step.new:
+                self._replay.add(request.id, request.token_ids[: request.prompt_len])
         if not step.num_tokens:
             return lambda: None if self._is_last else step
 
@@ -92,7 +102,17 @@ class EmulatedWorker:
             [token] if computed[id_] + count >= self._prompt_ends[id_] else []
             for (id_, count), token in zip(step.num_tokens.items(), drawn.tolist(), strict=True)
         ]
+        for row, (id_, count) in enumerate(step.num_tokens.items() if self._replay else ()):
+            if self._replay and tokens[row]:
+                drafts = step.drafts.get(id_, [])
+                tokens[row] = self._replay.sample(
+                    id_, computed[id_] + count - len(drafts) - 1, drafts
+                )
         return ModelRunnerOutput(req_ids=list(step.num_tokens), sampled_token_ids=tokens)
+
+
+def _has_drafter(config: VllmConfig) -> bool:
+    return bool(config.speculative_config.method == "draft_model")
 
 
 def _at(instant: float, message: Step | Result) -> Step | Result:

@@ -6,8 +6,10 @@ import statistics
 import subprocess
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
+from benchmarks import link, recording
 from benchmarks.rows import Verdict
 from p2p.cli.bench.bound import bound
 from p2p.cli.bench.cases import Measured
@@ -54,13 +56,33 @@ def added_round_trips(far: Measured, near: Measured, *beside: Measured) -> Verdi
 
 def speculation(on: Measured, off: Measured) -> Verdict:
     ratios, note = speed(on, off)
-    return ratios, f"{note}; {_median(on, lambda run: run.tokens_per_trip):.2f} tokens a trip"
-
-
-def tokens_a_trip(on: Measured, off: Measured) -> Verdict:
     same = sum(a.answers == b.answers for a, b in zip(on.runs, off.runs, strict=True))
-    note = f"the same tokens as with no drafts in {same} of {len(on.runs)} runs"
-    return [run.tokens_per_trip for run in on.runs], note
+    return ratios, f"{note}; the same tokens in {same} of {len(on.runs)} runs"
+
+
+def tokens_a_trip(file: Path, on: Measured, off: Measured) -> Verdict:
+    """With no drafts a token takes one trip, so this counts the time spent drafting too."""
+    ratios, note = speculation(on, off)
+    chats = recording.read(file)[: len(on.runs)]
+    pairs = [pair for chat in chats for pair in zip(chat.answer, chat.drafts, strict=True)]
+    right = statistics.mean(token == next(iter(drafts)) for token, drafts in pairs)
+    return ratios, f"{note}; one endless chain would give {1 / (1 - right):.1f}"
+
+
+def against_a_far_llama_cpp(ours: Measured, theirs: Measured) -> Verdict:
+    """The best that a pipeline can do with no drafts: its own time, and a round trip a token."""
+    assert ours.case.link is not None
+    rates = [1e3 / (_ms_a_token(run) + ours.case.link.rtt_ms) for run in theirs.runs]
+    note = f"{number(_median(ours, _rate))} against {number(statistics.median(rates))} tokens/s"
+    return [_rate(run) / rate for run, rate in zip(ours.runs, rates, strict=True)], note
+
+
+def slowest_tokens(one: Measured, other: Measured) -> Verdict:
+    return _ratio(one, other, lambda run: (run.token_p99_s or 0) * 1e3, "ms")
+
+
+def first_stages_step(one: Measured, other: Measured) -> Verdict:
+    return _ratio(one, other, lambda run: run.busy_s[0] / (run.steps or 1) * 1e3, "ms")
 
 
 def share_of_bound(result: Measured) -> Verdict:
@@ -83,12 +105,21 @@ def growth_of_memory(few: Measured, many: Measured) -> Verdict:
 
 
 def bulk_rate(rounds: int) -> Verdict:
-    from benchmarks.link import bulk_against_tcp
+    rates = link.bulk_against_tcp(0.05, 1e9, rounds)
+    ours, tcp = (number(statistics.median(each) / 1e6) for each in (rates.link, rates.tcp))
+    ratios = [a / b for a, b in zip(rates.link, rates.tcp, strict=True)]
+    return ratios, f"{ours} against {tcp} MB/s"
 
-    rates = bulk_against_tcp(0.05, 1e9, rounds)
-    link, tcp = (number(statistics.median(each) / 1e6) for each in (rates.link, rates.tcp))
-    ratios = [ours / theirs for ours, theirs in zip(rates.link, rates.tcp, strict=True)]
-    return ratios, f"{link} against {tcp} MB/s"
+
+def lossy_rate(rounds: int) -> Verdict:
+    rates = link.lossy_rates(0.1, 100e6, 0.001, rounds)
+    return [rate * 8 / 100e6 for rate in rates], f"{number(statistics.median(rates) / 1e6)} MB/s"
+
+
+def loopback_rate(rounds: int) -> Verdict:
+    pairs = link.rates_against_before(rounds)
+    now, before = (number(statistics.median(each) / 1e6) for each in zip(*pairs, strict=True))
+    return [a / b for a, b in pairs], f"{now} against {before} MB/s"
 
 
 def int8_fidelity(model: str, timeout_s: float) -> dict[str, Any]:
@@ -122,7 +153,7 @@ def estimate_error(*results: Measured) -> Verdict:
     errors = {}
     for result in filter(_can_be_estimated, results):
         case, run = result.case, result.runs[0]
-        emulation, link = case.system.emulation, case.link
+        emulation, path = case.system.emulation, case.link
         result.estimate = predict_case(
             case.system.settings.model,
             requests=run.requests,
@@ -130,8 +161,8 @@ def estimate_error(*results: Measured) -> Verdict:
             output_tokens=round(run.tokens / run.requests),
             split=result.cut or None,
             stages=case.system.stages,
-            rtt_ms=link.rtt_ms if link else 0,
-            mbit_s=link.mbit_s if link else None,
+            rtt_ms=path.rtt_ms if path else 0,
+            mbit_s=path.mbit_s if path else None,
             cpu=cpu,
             emulated_step_ms=emulation.step_s * 1e3 if emulation else None,
         ).tokens_per_s
@@ -147,6 +178,8 @@ def _can_be_estimated(result: Measured) -> bool:
     return bool(
         result.runs
         and case.system.kind == "ring"
-        and not (case.lockstep or settings.speculate or settings.draft_model)
+        and not (case.lockstep or case.system.name.startswith(("before", "llama.cpp")))
+        and (settings.speculate == "off" or case.workload.requests >= 64)
+        and not (settings.draft_model or (case.link and case.link.loss_percent))
         and case.workload.requests <= (settings.max_num_seqs or 0)
     )

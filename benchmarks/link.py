@@ -7,22 +7,25 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import psutil
 
+from benchmarks import others
 from p2p.cli.bench.network import Network
 from p2p.errors import P2PError
 
 SETTLE_S = 2.5
 BULK_S = 2.5
+LOSSY_BULK_S = 6
 FLOW_S = 4
 FLOW_GAP_S = 0.012
 UNCAPPED_BITS_PER_S = 8e9  # only to size the frames under way
 CASES = ("lone", "flow", "bulk", "idle")
+_HOST = *others.PYTHON, "benchmarks.link_host"
 
 
 @dataclass(frozen=True)
@@ -47,9 +50,8 @@ class Ring:
         return json.loads(answer)
 
     def bulk(self, rtt_s: float, bits_per_s: float, rounds: int) -> BulkRates:
-        """Frames of 8 ms each, with three round trips' worth under way. A first round warms up."""
-        size = int(min(max(bits_per_s / 8 * 0.008, 16e3), 1e6))
-        most = 8 + int(3 * rtt_s * bits_per_s / 8 / size)
+        """A first round warms up."""
+        size, most = _frames(rtt_s, bits_per_s)
         rates = BulkRates([], [])
         for _ in range(1 + rounds):
             rates.link.append(self.ask("bulk", size, most, BULK_S))
@@ -57,8 +59,16 @@ class Ring:
         return BulkRates(rates.link[1:], rates.tcp[1:])
 
 
+def _frames(rtt_s: float, bits_per_s: float) -> tuple[int, int]:
+    """Their size, for 8 ms each; and how many make three round trips' worth."""
+    size = int(min(max(bits_per_s / 8 * 0.008, 16e3), 1e6))
+    return size, 8 + int(3 * rtt_s * bits_per_s / 8 / size)
+
+
 @contextmanager
-def _running_ring(stages: int, busy: bool = False, **shape: Any) -> Iterator[Ring]:
+def _running_ring(
+    stages: int, busy: bool = False, program: Sequence[str] = _HOST, **shape: Any
+) -> Iterator[Ring]:
     with ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory())
         processes = stack.enter_context(ExitStack())
@@ -67,7 +77,7 @@ def _running_ring(stages: int, busy: bool = False, **shape: Any) -> Iterator[Rin
         for rank in range(stages):
             arguments = json.dumps([rank, stages, folder, busy])
             host = subprocess.Popen(
-                [*network.prefix(rank), sys.executable, "-m", "benchmarks.link_host", arguments],
+                [*network.prefix(rank), *program, arguments],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 text=True,
@@ -83,6 +93,20 @@ def bulk_against_tcp(rtt_s: float, bits_per_s: float, rounds: int) -> BulkRates:
     """A link's rate and one plain TCP connection's, in turns, between the same two hosts."""
     with _running_ring(2, rtt_s=rtt_s, bits_per_s=bits_per_s) as ring:
         return ring.bulk(rtt_s, bits_per_s, rounds)
+
+
+def lossy_rates(rtt_s: float, bits_per_s: float, loss: float, rounds: int) -> list[float]:
+    with _running_ring(2, rtt_s=rtt_s, bits_per_s=bits_per_s, loss=loss) as ring:
+        frames = _frames(rtt_s, bits_per_s)
+        return [ring.ask("bulk", *frames, LOSSY_BULK_S) for _ in range(1 + rounds)][1:]
+
+
+def rates_against_before(rounds: int) -> list[tuple[float, float]]:
+    """With no delay and no cap."""
+    theirs = *others.python_of(others.BEFORE), "p2p.bench.link_host"
+    with _running_ring(2) as now, _running_ring(2, program=theirs) as before:
+        order = "bulk", *_frames(0, UNCAPPED_BITS_PER_S), BULK_S
+        return [(now.ask(*order), before.ask(*order)) for _ in range(1 + rounds)][1:]
 
 
 def _cpu_s() -> list[float]:

@@ -1,5 +1,6 @@
 """Measures rows of a table of targets, in groups that share their systems and their rounds."""
 
+import itertools
 import logging
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -26,6 +27,7 @@ class Row:
     beside: tuple[Case, ...] = ()  # for comparison: the row stands if one of these fails
     at_most: bool = False
     looks_back: bool = False  # it needs no rounds in common, and is given every result instead
+    needs: Callable[[], None] = lambda: None  # fetches or makes what its cases run on
 
 
 Group = Sequence[tuple[str, Row]]  # each row, after its target's name
@@ -48,6 +50,8 @@ def cases_to_run(groups: Sequence[Group]) -> list[list[Case]]:
 
 def measure_rows(groups: Sequence[Group], lab: Lab, report: Report) -> None:
     plan = cases_to_run(groups)
+    for _, row in itertools.chain(*groups):
+        row.needs()
     for number, group in enumerate(groups):
         ahead = [case.system for cases in plan[number:] for case in cases]
         lab.keep_only({*ahead, *(system.cut_of for system in ahead if system.cut_of)})

@@ -2,35 +2,43 @@
 
 from collections.abc import Collection
 from dataclasses import replace
-from functools import cache, cached_property, partial
+from functools import cache, partial
 
-from benchmarks import judges
+from benchmarks import judges, others
 from benchmarks.rows import Group, Row
 from p2p.cli.bench import systems
-from p2p.cli.bench.cases import Case, Emulation, Link, System
+from p2p.cli.bench.cases import Case, Emulation, Link
 from p2p.cli.bench.runs import Workload
 from p2p.errors import P2PError
+from p2p.node.holding import find_source
 from p2p.settings import Settings
 
 # Each is a method of `Targets`. A group's cases are interleaved, and its systems fit in 16 GB.
 GROUPS = (
     ("distance", "stock", "speedup"),
-    ("latency",),
+    ("latency", "llama.cpp"),
     ("transformers", "prefill"),
-    ("ngram", "speculation"),
+    ("ngram", "overlap", "speculation"),
+    ("loss",),
+    ("step",),
     ("draft",),
+    ("branches",),
+    ("trip",),
     ("emulated",),
-    ("bulk", "int8"),
+    ("bulk", "lossy", "loopback", "int8"),
     ("scale",),
     ("estimate",),
 )
 NAMES = tuple(name for group in GROUPS for name in group)
 
+MEDIUM_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 LARGE_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 NEAR, FAR, FAR_AND_WIDE = Link(0, 100), Link(100, 100), Link(100, 1000)
+VERY_FAR, LOSSY = Link(300, 100), Link(100, 100, loss_percent=1)
 MANY, ONE = Workload(requests=256), Workload(requests=1)
 EDIT, CHAT, LONG = Workload("edit", 1, 160), Workload("chat", 1, 96), Workload("long", 1, 1)
 EMULATED_STEP_S = 0.012
+EMULATED_DRAFT_PASS_S = 0.002
 EMULATED_TOKENS = 100
 
 
@@ -45,20 +53,27 @@ class Targets:
         self._given, self._rounds, self._timeout_s = settings, rounds, timeout_s
         self._settings = systems.on_this_machine(settings, MANY.requests)
         self._ring = systems.ring(self._settings)
+        self._plain = systems.plain(self._ring)
         self._alone = systems.alone(self._ring)
         self._stock = systems.stock(self._ring)
         self._near, self._far = Case(self._ring, MANY, NEAR), Case(self._ring, MANY, FAR)
 
     def groups(self, names: Collection[str]) -> list[Group]:
         rows = (
-            [(name, row) for name in group if name in names for row in getattr(self, name)()]
+            [(name, row) for name in group if name in names for row in self._rows(name)]
             for group in GROUPS
         )
         return [group for group in rows if group]
 
-    @cached_property
-    def _ngram(self) -> System:
-        return systems.ring(self._settings.model_copy(update={"speculate": "ngram"}))
+    def _rows(self, name: str) -> list[Row]:
+        rows: list[Row] = getattr(self, name.replace(".", "_"))()
+        return rows
+
+    def _drafted(self, model: str) -> Settings:
+        update = {"model": model, "draft_model": self._settings.model, "layers": None}
+        return systems.on_this_machine(
+            self._given.model_copy(update=update | {"max_model_len": 2048}), 1
+        )
 
     def distance(self) -> list[Row]:
         title = "256 requests, 100 ms against 0 ms"
@@ -67,11 +82,11 @@ class Targets:
 
     def stock(self) -> list[Row]:
         title = "256 requests, 100 ms, against stock vLLM PP"
-        return [Row(title, 2, judges.speed, (self._far, Case(self._stock, MANY, FAR)))]
+        return [Row(title, 2.5, judges.speed, (self._far, Case(self._stock, MANY, FAR)))]
 
     def speedup(self) -> list[Row]:
         title = "256 requests, 0 ms, against one process"
-        return [Row(title, 1.6, judges.speed, (self._near, Case(self._alone, MANY)))]
+        return [Row(title, 1.7, judges.speed, (self._near, Case(self._alone, MANY)))]
 
     def transformers(self) -> list[Row]:
         theirs = systems.transformers(self._ring)
@@ -87,9 +102,21 @@ class Targets:
 
     def latency(self) -> list[Row]:
         title = "One request, 100 ms: round trips added to a token"
-        cases = Case(self._ring, ONE, FAR), Case(self._ring, ONE, NEAR)
+        cases = Case(self._plain, ONE, FAR), Case(self._plain, ONE, NEAR)
         stock = Case(self._stock, ONE, FAR)
         return [Row(title, 1.08, judges.added_round_trips, cases, (stock,), at_most=True)]
+
+    def llama_cpp(self) -> list[Row]:
+        one, two = (others.llama_cpp(self._alone, cores) for cores in (1, 2))
+        many, row = Workload(requests=128), partial(Row, needs=others.fetch_llama_cpp)
+        alone = Case(self._alone, ONE), Case(one, ONE)
+        batched = Case(self._ring, many, NEAR), Case(two, many)
+        far = Case(self._ring, CHAT, FAR), Case(two, CHAT)
+        return [
+            row("One request on one core, against llama.cpp", 0.8, judges.speed, alone),
+            row("128 requests on two cores, against llama.cpp", 1, judges.speed, batched),
+            row("One chat, 100 ms, against llama.cpp", 1, judges.against_a_far_llama_cpp, far),
+        ]
 
     def prefill(self) -> list[Row]:
         title = "2,000-token prompt, 0 ms: first token against one process"
@@ -97,34 +124,82 @@ class Targets:
         return [Row(title, 0.7, judges.first_token, cases, at_most=True)]
 
     def ngram(self) -> list[Row]:
-        cases = Case(self._ngram, EDIT, FAR), Case(self._ring, EDIT, FAR)
-        return [Row("One code edit, 100 ms, n-gram against none", 3, judges.speculation, cases)]
+        cases = Case(self._ring, EDIT, FAR), Case(self._plain, EDIT, FAR)
+        return [Row("One code edit, 100 ms, against no drafts", 3, judges.speculation, cases)]
+
+    def overlap(self) -> list[Row]:
+        asked = systems.ring(self._settings.model_copy(update={"speculate": "ngram"}))
+        cases = Case(self._ring, EDIT, FAR), Case(others.before(asked), EDIT, FAR)
+        title = "One code edit, 100 ms, against before with n-grams"
+        return [Row(title, 1.6, judges.speculation, cases, needs=others.fetch_before)]
 
     def speculation(self) -> list[Row]:
-        drafted = self._settings.model_copy(update={"draft_model": self._settings.model})
         return [
             Row(
-                f"256 requests, 100 ms, {how} against none",
-                0.95,
+                f"{what}, {link.rtt_ms:g} ms, against no drafts",
+                0.97,
                 judges.speculation,
-                (Case(system, MANY, FAR), self._far),
+                (Case(self._ring, load, link), Case(self._plain, load, link)),
             )
-            for how, system in (("n-gram", self._ngram), ("draft model", systems.ring(drafted)))
+            for link in (FAR, NEAR)
+            for what, load in (("One chat", CHAT), ("256 requests", MANY))
+        ]
+
+    def loss(self) -> list[Row]:
+        some, long = Workload(requests=64), Workload(requests=1, tokens=200)
+        both = Case(self._ring, some, LOSSY), Case(others.before(self._ring), some, LOSSY)
+        # A ring of its own for each link, since a link remembers its losses.
+        lossy = replace(self._plain)
+        tails = Case(lossy, long, LOSSY), Case(self._plain, long, FAR)
+        batch = "64 requests, 100 ms, 1% loss, against before"
+        tail = "One request, 100 ms: p99 time a token at 1% loss against none"
+        return [
+            Row(batch, 1.2, judges.speed, both, needs=others.fetch_before),
+            Row(tail, 1.3, judges.slowest_tokens, tails, at_most=True),
+        ]
+
+    def step(self) -> list[Row]:
+        layers = find_source(self._settings, 0).num_layers
+        update = {"layers": (1, layers - 1), "speculate": "off"}
+        ring = systems.ring(self._settings.model_copy(update=update))
+        ring = replace(ring, name=f"{ring.name}, one layer first")
+        cases = Case(ring, ONE, NEAR), Case(others.before(ring), ONE, NEAR)
+        title = "A step on a stage of one layer, against before"
+        return [
+            Row(title, 0.4, judges.first_stages_step, cases, (), True, needs=others.fetch_before)
         ]
 
     def draft(self) -> list[Row]:
-        update = {"model": LARGE_MODEL, "draft_model": self._settings.model, "layers": None}
-        large = self._given.model_copy(update=update | {"max_model_len": 2048})
-        on = systems.ring(systems.on_this_machine(large, 1))
+        on = systems.ring(self._drafted(LARGE_MODEL))
         cases = tuple(
             Case(replace(system, name=f"1.7B, {system.name}"), CHAT, FAR)
             for system in (on, systems.plain(on))
         )
-        title = "One chat, 1.7B drafted by 135M, 100 ms"
-        return [
-            Row(f"{title}, against none", 1.7, judges.speculation, cases),
-            Row(f"{title}: tokens a trip", 3, judges.tokens_a_trip, cases),
-        ]
+        title = "One chat, 1.7B drafted by 135M, 100 ms, against no drafts"
+        return [Row(title, 1.7, judges.speculation, cases)]
+
+    def branches(self) -> list[Row]:
+        ring = systems.ring(self._drafted(MEDIUM_MODEL))
+        ring = replace(ring, name=f"360M, {ring.name}")
+        cases = Case(ring, CHAT, VERY_FAR), Case(others.before(ring), CHAT, VERY_FAR)
+        title = "One chat, 360M drafted by 135M, 300 ms, against before"
+        return [Row(title, 1.3, judges.speculation, cases, needs=others.fetch_before)]
+
+    def trip(self) -> list[Row]:
+        settings, file = self._drafted(LARGE_MODEL), others.CACHE / "chats.json"
+
+        def record() -> None:
+            models = settings.model, self._settings.model
+            if not file.exists():
+                others.run(*others.PYTHON, "benchmarks.recording", *models, str(CHAT.tokens), file)
+
+        emulation = Emulation(
+            EMULATED_STEP_S, recording=str(file), draft_pass_s=EMULATED_DRAFT_PASS_S
+        )
+        on = systems.ring(settings, emulation=emulation)
+        cases = tuple(Case(system, CHAT, FAR_AND_WIDE) for system in (on, systems.plain(on)))
+        title = "One chat on 2 emulated GPUs, 1.7B drafted by 135M, 100 ms: tokens a trip"
+        return [Row(title, 4.5, partial(judges.tokens_a_trip, file), cases, needs=record)]
 
     def emulated(self) -> list[Row]:
         settings = self._settings.model_copy(update={"max_num_seqs": 1024, "layers": None})
@@ -143,6 +218,16 @@ class Targets:
     def bulk(self) -> list[Row]:
         title = "A link at 50 ms, 1 Gbit/s: bulk rate against TCP"
         return [Row(title, 0.7, partial(judges.bulk_rate, self._rounds))]
+
+    def lossy(self) -> list[Row]:
+        title = "A link at 100 ms, 0.1% loss, 100 Mbit/s: share of the line"
+        return [Row(title, 0.7, partial(judges.lossy_rate, self._rounds))]
+
+    def loopback(self) -> list[Row]:
+        title = "A link with no delay or cap, against before"
+        return [
+            Row(title, 2, partial(judges.loopback_rate, self._rounds), needs=others.fetch_before)
+        ]
 
     def int8(self) -> list[Row]:
         found = cache(partial(judges.int8_fidelity, self._settings.model, self._timeout_s))
@@ -168,6 +253,7 @@ class Targets:
 
     def estimate(self) -> list[Row]:
         title = "p2p estimate against the measured cases: worst error"
-        cases = [Case(self._ring, load, link) for load in (MANY, ONE) for link in (NEAR, FAR)]
+        loads = (self._ring, MANY), (self._plain, ONE)
+        cases = [Case(ring, load, link) for ring, load in loads for link in (NEAR, FAR)]
         needed = (*cases, Case(self._alone, MANY))
         return [Row(title, 0.25, judges.estimate_error, needed, at_most=True, looks_back=True)]

@@ -4,6 +4,8 @@ import dataclasses
 import difflib
 import os
 from collections.abc import Mapping
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from vllm.config import VllmConfig
@@ -15,7 +17,7 @@ from p2p.engine import loader, lone_workers
 from p2p.engine.compat import patches
 from p2p.engine.leader.executor import RingExecutor
 from p2p.engine.leader.scheduler import RingScheduler
-from p2p.engine.speculation.scheduler import DraftingScheduler
+from p2p.engine.speculation.overlap import OverlappingScheduler
 from p2p.errors import P2PError
 from p2p.node.draft_model import lend_embeddings
 from p2p.node.holding import Seat, weights_of
@@ -38,6 +40,25 @@ def adopted_config(seat: Seat, assignment: Assignment, setup: Setup) -> VllmConf
     options = adopt(seat.settings.engine_options, setup.options)
     speculation = drafting.adopt(assignment.speculation, setup.draft_tokens)
     return stage_config(seat, assignment, options, speculation)
+
+
+def scheduler_config(seat: Seat, assignment: Assignment) -> VllmConfig:
+    """Unless told otherwise a ring looks up drafts, if that is exact and costs it no memory."""
+    settings = seat.settings
+    configure = partial(stage_config, seat, assignment, settings.engine_options)
+    on_ring = len(assignment.split) > 1
+    if on_ring and assignment.speculation is None and settings.speculate is None:
+        with suppress(ValueError, NotImplementedError):  # vLLM's way to refuse a combination
+            if _speculates_freely(config := configure(drafting.by_default(settings.draft_tokens))):
+                return config
+    return configure(assignment.speculation)
+
+
+def _speculates_freely(config: VllmConfig) -> bool:
+    """A recurrent layer keeps a state for each draft, and a processor may not expect drafts."""
+    model = config.model_config
+    is_recurrent = model.is_hybrid or model.is_attention_free or model.has_inner_state
+    return not (is_recurrent or model.logits_processors or model.enable_trace_replay)
 
 
 def stage_config(
@@ -79,7 +100,7 @@ def build_config(
         arguments |= {
             "pipeline_parallel_size": stages,
             "distributed_executor_backend": RingExecutor,
-            "scheduler_cls": DraftingScheduler if speculation else RingScheduler,
+            "scheduler_cls": OverlappingScheduler if speculation else RingScheduler,
             "async_scheduling": False,
             "pp_microbatch_min_tokens": 0,
         }

@@ -153,9 +153,9 @@ def _configure(first: Seat, assignment: Assignment) -> object:
     """The scheduler's config is the first stage's, since vLLM's defaults depend on the device."""
     devices.Share(first.share.gpu).take()
     environment.prepare(0, assignment.split, first.settings.log_level)
-    from p2p.engine.config import stage_config
+    from p2p.engine.config import scheduler_config
 
-    return stage_config(first, assignment, first.settings.engine_options, assignment.speculation)
+    return scheduler_config(first, assignment)
 
 
 def _ready_machine(settings: Settings) -> None:

@@ -25,6 +25,7 @@ from p2p.protocol.messages import (
     Result,
     RunningRequests,
     Step,
+    Suggestion,
 )
 
 MAX_GRAMMAR_BYTES = 1 << 30
@@ -40,6 +41,7 @@ sampling_decoder = msgspec.msgpack.Decoder(
 class DraftedOutput(ModelRunnerOutput):
     drafts: list[list[int]] = field(default_factory=list)
     draft_s: float = 0.0
+    suggestions: list[Suggestion] = field(default_factory=list)
 
 
 def to_step(number: int, output: SchedulerOutput, grammar: GrammarOutput | None) -> Step:
@@ -76,8 +78,11 @@ def to_step(number: int, output: SchedulerOutput, grammar: GrammarOutput | None)
         drafts=output.scheduled_spec_decode_tokens,
         drafts_wanted=output.num_spec_tokens_to_schedule,
         skip_drafts=output.skip_drafts,
-        sampled=getattr(output, "sampled", {}),  # RingScheduler adds it
         checkpoints=output.mamba_prefill_checkpoints,
+        # Our schedulers add these.
+        sampled=getattr(output, "sampled", {}),
+        anchors=getattr(output, "anchors", {}),
+        is_window=hasattr(output, "stream"),
     )
 
 
@@ -176,6 +181,7 @@ def to_runner_output(result: Result) -> DraftedOutput:
     return DraftedOutput(
         drafts=result.drafts,
         draft_s=result.draft_s,
+        suggestions=result.suggestions,
         req_ids=result.request_ids,
         sampled_token_ids=result.tokens,
         logprobs=logprobs,

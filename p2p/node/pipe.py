@@ -1,6 +1,7 @@
 """Frames between a node and the processes beside it: its workers, and the scheduler."""
 
 import asyncio
+import select
 import socket
 import struct
 import threading
@@ -52,7 +53,6 @@ class Pipe(_Sending):
 
     def __init__(self, end: socket.socket) -> None:
         super().__init__(end)
-        self._reader = open(end.fileno(), "rb", 1 << 16, closefd=False)  # noqa: SIM115
         self._lock = threading.Lock()
 
     def send(self, parts: Parts) -> None:
@@ -63,11 +63,24 @@ class Pipe(_Sending):
 
     def receive(self) -> tuple[memoryview, float]:
         """A frame, and when it reached the node. Raises EOFError once the node has gone."""
-        with suppress(OSError, struct.error):
-            size, arrived_at = _HEAD.unpack(self._reader.read(_HEAD.size))
-            if len(frame := self._reader.read(size)) == size:
-                return memoryview(frame), arrived_at
+        with suppress(OSError):
+            size, arrived_at = _HEAD.unpack(self._read(_HEAD.size))
+            return self._read(size), arrived_at
         raise EOFError
+
+    def has_frame(self) -> bool:
+        """Or the node has gone: either way, `receive` will not wait for long."""
+        waiting = select.poll()
+        waiting.register(self._socket, select.POLLIN)
+        return bool(waiting.poll(0))
+
+    def _read(self, size: int) -> memoryview:
+        data = self._socket.recv(size, socket.MSG_WAITALL)
+        while len(data) < size:  # A signal cuts it short.
+            if not (more := self._socket.recv(size - len(data), socket.MSG_WAITALL)):
+                raise EOFError
+            data += more
+        return memoryview(data)
 
 
 class NodePipe(_Sending):

@@ -12,7 +12,7 @@ from p2p.errors import P2PError
 from p2p.node import pipe
 from p2p.node.fork_server import ForkServer
 from p2p.protocol import messages
-from p2p.protocol.messages import Abort, Assignment, Call, Done, Report
+from p2p.protocol.messages import Abort, Assignment, Call, Done, Drafted, Report
 from p2p.settings import Settings
 
 
@@ -92,6 +92,8 @@ class Worker:
             self.report = messages.decode(frame)
         elif kind is Abort:
             self._end(messages.decode(frame))
+        elif kind is Drafted:
+            self._on_frame(frame)
         else:
             self._owed.popleft()
             self._still_s = 0.0

@@ -1,22 +1,27 @@
 """How many tokens to draft for a request: as many as pay for the time that they add to a trip."""
 
+import bisect
+import itertools
 import statistics
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
-# The chance that a draft is right before any was checked, for each class of `Odds`.
-LOOKUP_PRIOR = (0.0, 0.2, 0.4, 0.7, 0.85, 0.93)
+# The chance that a draft is right before any was checked, for each class of `Odds`. A lookup's
+# level 0 is a branch off its best match.
+LOOKUP_PRIOR = (0.15, 0.2, 0.4, 0.7, 0.85, 0.93)
 MODEL_PRIOR = (0.7, 0.7, 0.7, 0.7)
+CANDIDATES = 3  # for one position of a tree
 
 _PRIOR_WEIGHT = 6
 _MEMORY = 200  # drafts in a class
 _FADE = 0.98
 # The model of a trip's time is rough, so a smaller gain may well be a loss.
-_MIN_GAIN = 1.05
+MIN_GAIN = 1.05
 _PASSES_KEPT = 7
 _CONFIDENCES = 8
+_PROBABILITIES = (0.0, 0.03, 0.07, 0.13, 0.2, 0.3, 0.45, 0.6, 0.8, 0.93, 1.0)
 
 
 class Odds:
@@ -42,15 +47,35 @@ class Odds:
     def record(self, level: int, drafted: int, accepted: int) -> None:
         """Drafts after the first wrong one were never judged."""
         for place in range(min(drafted, accepted + 1)):
-            kind = self.class_of(level + place)
-            keep = 1 - 1 / _MEMORY
-            self._right[kind] = self._right[kind] * keep + (place < accepted)
-            self._tried[kind] = self._tried[kind] * keep + 1
+            self.judge(level + place, place < accepted)
+
+    def judge(self, level: int, is_right: bool) -> None:
+        kind, keep = self.class_of(level), 1 - 1 / _MEMORY
+        self._right[kind] = self._right[kind] * keep + is_right
+        self._tried[kind] = self._tried[kind] * keep + 1
 
     def fade(self) -> None:
         """Drift back to the prior, so that drafting which was given up is tried again one day."""
         self._right = [count * _FADE for count in self._right]
         self._tried = [count * _FADE for count in self._tried]
+
+
+class Candidates(Odds):
+    """The same for a tree, by a draft's rank among its siblings and the drafter's probability."""
+
+    def __init__(self) -> None:
+        middles = [(low + high) / 2 for low, high in itertools.pairwise(_PROBABILITIES)]
+        # Under the model's own noise, the drafter's pick is often right however unlikely it was.
+        first = [[least + (1 - least) * p for p in middles] for least in (0.2, 0.45)]
+        later = [[min(p, 0.4) for p in middles], [0.12] * len(middles)]
+        super().__init__([chance for row in (*first, *later) for chance in row])
+
+    def class_of(self, level: int) -> int:
+        return level
+
+    def kind(self, rank: int, probability: float, is_sampled: bool) -> int:
+        inner = _PROBABILITIES[1:-1]
+        return (2 * (rank > 0) + is_sampled) * (len(inner) + 1) + bisect.bisect(inner, probability)
 
 
 class Calibration:
@@ -114,7 +139,7 @@ class DraftLengths:
         return self._best[level]
 
     def _choose(self, level: int) -> int:
-        best, best_gain = 0, _MIN_GAIN
+        best, best_gain = 0, MIN_GAIN
         tokens = all_right = 1.0
         for length in range(1, max(self._round_s) + 1):
             all_right *= self._odds.chance(level + length - 1)

@@ -104,7 +104,7 @@ class Pacer:
     def _add(self, trip: Trip, host_s: float) -> None:
         busy_s = [time.busy_s for time in trip.times]
         busy_s[-1] -= trip.draft_s
-        for stage, seconds in zip(self._stages, busy_s, strict=True):
+        for stage, seconds in zip(self._stages, busy_s[: -trip.was_skipped or None], strict=False):
             stage.add(trip.work, seconds)
         self._host.add(trip.work, host_s)
         self._links.add(trip)
@@ -144,12 +144,12 @@ class Pacer:
 
         decodes = math.ceil(load.decoding / depth)
         sampled = decodes * load.tokens_each
-        room = min(max(ring.holds(sampled + chunk, sampled), depth), self._max_steps)
+        room = min(max(ring.holds(sampled + chunk, sampled), depth), self.max_steps)
         spare = int(_SPARE * (decodes + chunk / load.tokens_each))
         return Pace(depth, room, decodes, spare, max(chunk, MIN_CHUNK_TOKENS))
 
     @property
-    def _max_steps(self) -> int:
+    def max_steps(self) -> int:
         return self.fixed_depth or self._ceiling
 
     def _depths(self, load: Load) -> np.ndarray:
@@ -157,7 +157,7 @@ class Pacer:
         if self.fixed_depth:
             return np.array([self.fixed_depth])
         most = math.ceil(load.decoding + load.prompt_tokens / MIN_CHUNK_TOKENS)
-        most = min(max(most, 1), self._max_steps)
+        most = min(max(most, 1), self.max_steps)
         least = math.ceil(load.decoding * load.tokens_each / self.token_budget)
         return np.arange(min(max(least, 1), most), most + 1)
 
@@ -168,7 +168,7 @@ class Pacer:
             return depths, np.zeros(len(depths))
         budget = self.token_budget
         max_tokens = max_prompt_tokens_in_flight(budget)
-        quickest = ring.quickest_chunk(load, self._max_steps, max_tokens, budget)
+        quickest = ring.quickest_chunk(load, self.max_steps, max_tokens, budget)
         if not load.decoding:
             return depths, np.full(len(depths), quickest)
 

@@ -16,7 +16,7 @@ from p2p.protocol.speculation import MAX_DRAFT_TOKENS
 from p2p.protocol.stamps import Bytes, StageTime
 from p2p.protocol.wire import Count, Epoch, Name, Seconds, Wire
 
-PROTOCOL_VERSION = 6
+PROTOCOL_VERSION = 7
 
 Scalar = bool | int | float | str | None
 BlockIds = tuple[list[Count], ...]  # a list for each KV cache group
@@ -165,6 +165,22 @@ class Sampled(Wire):
     num_rejected: Count
 
 
+class Anchor(NamedTuple):
+    """Where a request's tokens in a step begin, whatever it ran before, and the first of them."""
+
+    position: Count
+    token: Count
+
+
+class Suggestion(Wire):
+    """What a draft model expects after a path of drafts, which follows a true token."""
+
+    request_id: str
+    after: Count  # that token's position
+    path: Annotated[list[Count], msgspec.Meta(max_length=1024)]
+    tokens: dict[Count, Annotated[float, msgspec.Meta(ge=0, le=1)]]  # each with its chance
+
+
 class Grammar(Wire):
     request_ids: list[str]
     shape: tuple[Count, Count]
@@ -193,6 +209,8 @@ class Step(Wire, tag=6):
     sampled: dict[str, Sampled] = msgspec.field(default_factory=dict)
     # By KV cache group and request: where a recurrent state is to be kept, and in which block.
     checkpoints: dict[Count, dict[str, tuple[Count, Count]]] | None = None
+    anchors: dict[str, Anchor] = msgspec.field(default_factory=dict)
+    is_window: bool = False  # of one request's tree, others of which may be in flight
 
 
 class Logprobs(Wire):
@@ -203,7 +221,7 @@ class Logprobs(Wire):
 
 
 class Result(Wire, tag=7):
-    """What the last stage sampled in a step."""
+    """What the last stage sampled in a step. It names no request if it skipped a window."""
 
     number: int
     request_ids: list[str]
@@ -214,6 +232,13 @@ class Result(Wire, tag=7):
     times: list[StageTime]
     drafts: list[list[Count]] = msgspec.field(default_factory=list)  # for all requests, or none
     draft_s: Seconds = 0.0  # the part of the last stage's work that went to its drafter
+    suggestions: list[Suggestion] = msgspec.field(default_factory=list)
+
+
+class Drafted(Wire, tag=15):
+    """From the last stage, between results."""
+
+    suggestion: Suggestion
 
 
 class Finish(Wire, tag=8):
@@ -237,7 +262,7 @@ class Ready(Wire, tag=10):
 
 
 class Report(Wire, tag=11):
-    """How a stage and its link to the next are doing. Only ever shown."""
+    """How a stage and its link to the next are doing."""
 
     host: Name = ""
     device: Name = ""
@@ -248,6 +273,7 @@ class Report(Wire, tag=11):
     rtt_s: Seconds = 0.0
     bytes_per_s: Bytes = 0
     block_bytes: Bytes = 0  # of its KV cache
+    drafts_ahead: bool = False  # whether it sends Drafted
 
 
 class Done(Wire, tag=12):
@@ -265,7 +291,7 @@ class Pardon(Wire, tag=14):
     """A request was to blame for the workers that crashed, so their restarts do not count."""
 
 
-Routed = Call | Reply | Step | Result | Report
+Routed = Call | Reply | Step | Result | Drafted | Report
 Control = Hello | Plan | Assignment | Finish | Abort | Ready | Done | Refusal | Pardon
 Message = Routed | Control | PoolMessage
 ROUTED = get_args(Routed)  # A node passes these on by their headers, unread.

@@ -65,6 +65,10 @@ def asked_for(
     return config
 
 
+def by_default(tokens: int | None) -> Speculation:
+    return {"method": "ngram", "num_speculative_tokens": tokens or _DEFAULT_TOKENS["ngram"]}
+
+
 def _default_tokens(config: Speculation) -> int | None:
     """None where the checkpoint says how many tokens its head predicts."""
     return _DEFAULT_TOKENS.get(config.get("method"))

@@ -47,6 +47,7 @@ class Trip:
     back_at: float  # on the first stage's clock
     result_bytes: int
     draft_s: float = 0.0
+    was_skipped: bool = False  # by the last stage
 
     def hops(self) -> list[Hop]:
         """By the rank that sent."""

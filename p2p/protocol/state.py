@@ -48,7 +48,7 @@ class Routing(ABC):
         if plan is None or header.epoch != plan.epoch:
             return None
         stages = plan.stages
-        if stage < len(stages) and (kind is not m.Result or stage == len(stages) - 1):
+        if stage < len(stages) and (kind not in (m.Result, m.Drafted) or stage == len(stages) - 1):
             if kind is m.Step or kind is m.Call:
                 source = stages[stage - 1].node if kind is m.Step and stage else self.leader
                 if sender == source and self.me in (sender, stages[stage].node):

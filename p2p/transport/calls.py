@@ -79,10 +79,6 @@ def write(stream: iroh.SendStream, queue: deque[memoryview], size: int) -> Steps
     yield Call("void", function(handle, _gathered(queue, size)))
 
 
-def finish(stream: iroh.SendStream) -> Steps[None]:
-    yield _start("void", stream, "finish")
-
-
 def read(stream: iroh.RecvStream, limit: int, use: Callable[[memoryview], T]) -> Steps[T]:
     """Wait for up to `limit` bytes, or none at the end. They are iroh's: `use` must copy them."""
     buffer = yield _start("rust_buffer", stream, "read", limit)

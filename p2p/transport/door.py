@@ -103,15 +103,16 @@ class Door:
             if len(self._callers) >= MAX_CALLERS:
                 self._callers.pop(oldest := next(iter(self._callers)))
                 oldest.cancel()
-            task = asyncio.create_task(self._answer(incoming))
+            task = asyncio.create_task(self._answer(endpoint, incoming))
             self._callers[task] = None
             task.add_done_callback(lambda done: self._callers.pop(done, None))
 
-    async def _answer(self, incoming: iroh.Incoming) -> None:
+    async def _answer(self, endpoint: Endpoint, incoming: iroh.Incoming) -> None:
         connection = None
         try:
             async with asyncio.timeout(ANSWER_S):
-                connection = await (await incoming.accept()).connect()
+                if (connection := await endpoint.accept(incoming)) is None:
+                    return
                 stream = await connection.accept_bi()
                 caller, knock = id_at(connection), await read_message(stream, Knock)
                 if not 0 <= knock.number < RING_CONNECTIONS:

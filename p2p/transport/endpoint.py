@@ -11,6 +11,7 @@ from contextlib import ExitStack, closing, suppress
 import iroh
 import psutil
 
+from p2p.transport import widening
 from p2p.transport.bridge import Bridge
 from p2p.transport.options import LinkError, LinkOptions, is_address, is_numeric
 from p2p.transport.peers import Peer
@@ -34,7 +35,7 @@ class Endpoint:
     def __init__(
         self, inner: iroh.Endpoint, options: LinkOptions, route: Route | None, bridge: Bridge | None
     ) -> None:
-        self.inner = inner
+        self.inner, self.widening = inner, widening.Widening()
         self._relay_mode = options.relay_mode
         self._alpn = _alpn(options)
         self._route, self._bridge = route, bridge
@@ -54,7 +55,7 @@ class Endpoint:
                     builder.apply_minimal()
                     builder.relay_mode(_own_relay(route, bridge))
                 builder.secret_key(secret)
-                builder.alpns([_alpn(options)])
+                builder.alpns([_alpn(options), widening.ALPN])
                 if options.port or options.interface:
                     for address in await _bind_addresses(options.port, _hosts(options.interface)):
                         builder.bind_addr(address)
@@ -74,6 +75,14 @@ class Endpoint:
         finally:
             if self._bridge:
                 self._bridge.close()
+
+    async def accept(self, incoming: iroh.Incoming) -> iroh.Connection | None:
+        """None if the call was for a link that is up already."""
+        connection = await (await incoming.accept()).connect()
+        if connection.alpn() != widening.ALPN:
+            return connection
+        await self.widening.answer(connection)
+        return None
 
     def describe(self) -> Peer:
         """This stage as others can reach it now. Addresses come and go."""

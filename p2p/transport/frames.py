@@ -1,32 +1,70 @@
-"""Frames: a mark, a length, a width, and the bytes, striped over that many connections. No I/O."""
+"""Frames, cut into pieces that may come by any of a link's connections, and twice. No I/O."""
 
 import mmap
 import struct
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 MAX_FRAME_BYTES = 2**30
 MARK = b"p2pF"
-HEADER = struct.Struct("<4sIB")
+HEADER = struct.Struct("<4sQIII")
 MAX_PIECE_BYTES = 512 * 1024
+MAX_PIECES = 2**16
 MAX_EAGER_BYTES = 16 * 2**20
+# Of the frames behind one that is not yet whole. Any more wait inside QUIC, which bounds them.
+MAX_EARLY_BYTES = 64 * 2**20
+_UPKEEP_BYTES = 1024  # of a frame
 
 
 class BadFrame(Exception):
     """The peer's fault. The message reads on from the peer's name."""
 
 
-def header(size: int, width: int = 1) -> bytes:
-    return HEADER.pack(MARK, size, width)
+class Piece(NamedTuple):
+    """Its header. Frames count from 0, and one of no pieces is the link's clean end."""
+
+    frame: int
+    frame_bytes: int
+    number: int = 0
+    pieces: int = 1
+
+    @property
+    def span(self) -> slice:
+        size, count = self.frame_bytes, max(self.pieces, 1)
+        return slice(size * self.number // count, size * (self.number + 1) // count)
+
+    def pack(self) -> bytes:
+        return HEADER.pack(MARK, *self)
+
+    @classmethod
+    def unpack(cls, head: bytes | memoryview) -> "Piece":
+        mark, *fields = HEADER.unpack(head)
+        piece = cls(*fields)
+        if mark == MARK and (size := piece.frame_bytes) > MAX_FRAME_BYTES:
+            raise BadFrame(
+                f"sent an oversized frame ({size} bytes; the limit is {MAX_FRAME_BYTES})"
+            )
+        is_cut_well = piece.frame_bytes <= piece.pieces * MAX_PIECE_BYTES
+        if not (mark == MARK and is_cut_well and piece.number < max(piece.pieces, 1) <= MAX_PIECES):
+            raise BadFrame(f"sent a garbled frame (it starts with {head.hex()})")
+        return piece
 
 
-def size_and_width(head: bytes | memoryview, connections: int) -> tuple[int, int]:
-    mark, size, width = HEADER.unpack(head)
-    if mark != MARK or not 1 <= width <= connections:
-        raise BadFrame(f"sent a garbled frame (it starts with {head.hex()})")
-    if size > MAX_FRAME_BYTES:
-        raise BadFrame(f"sent an oversized frame ({size} bytes; the limit is {MAX_FRAME_BYTES})")
-    return size, width
+def cut(frame: int, parts: Iterable[memoryview], size: int, count: int) -> list[list[memoryview]]:
+    """Each piece of the frame that these parts make, after its header."""
+    left, pieces = deque(parts), []
+    for number in range(count):
+        piece = Piece(frame, size, number, count)
+        pieces.append([memoryview(piece.pack())])
+        missing = piece.span.stop - piece.span.start
+        while missing:
+            if len(part := left.popleft()) > missing:
+                left.appendleft(part[missing:])
+            pieces[-1].append(part[:missing])
+            missing -= len(pieces[-1][-1])
+    return pieces
 
 
 def room_for(size: int) -> memoryview:
@@ -36,24 +74,48 @@ def room_for(size: int) -> memoryview:
     return memoryview(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE))
 
 
-def pieces(size: int, width: int) -> Iterator[tuple[int, int, int]]:
-    """The connection, start and end of each piece of a frame. Its header takes connection 0."""
-    count = -(-size // (width * MAX_PIECE_BYTES)) * width
-    for number in range(count):
-        yield number % width, size * number // count, size * (number + 1) // count
+@dataclass(slots=True)
+class Partial:
+    data: memoryview
+    pieces: int
+    began: float
+    arrived: set[int] = field(default_factory=set)
 
 
-def stripe(parts: Iterable[memoryview], size: int, width: int) -> list[list[memoryview]]:
-    """What each connection carries of the frame that these parts make."""
-    stripes: list[list[memoryview]] = [[] for _ in range(width)]
-    stripes[0].append(memoryview(header(size, width)))
-    left = deque(parts)
-    for connection, start, end in pieces(size, width):
-        while start < end:
-            part = left.popleft()
-            if len(part) > end - start:
-                left.appendleft(part[end - start :])
-                part = part[: end - start]
-            stripes[connection].append(part)
-            start += len(part)
-    return stripes
+class Assembly:
+    """The frames that have begun to arrive. They leave it whole, and in order."""
+
+    def __init__(self) -> None:
+        self._next = self._held_bytes = 0
+        self._partial: dict[int, Partial] = {}
+
+    def has_room_for(self, piece: Piece) -> bool:
+        """Each connection brings its frames in order, so the next one is never behind this."""
+        is_known = piece.frame <= self._next or piece.frame in self._partial
+        return is_known or self._held_bytes + piece.frame_bytes < MAX_EARLY_BYTES
+
+    def place_of(self, piece: Piece, now: float) -> memoryview | None:
+        """None if it has come already."""
+        if piece.frame < self._next:
+            return None
+        if (frame := self._partial.get(piece.frame)) is None:
+            frame = Partial(room_for(piece.frame_bytes), piece.pieces, now)
+            self._partial[piece.frame] = frame
+            self._held_bytes += piece.frame_bytes + _UPKEEP_BYTES
+        if (len(frame.data), frame.pieces) != (piece.frame_bytes, piece.pieces):
+            raise BadFrame("sent a garbled frame (its pieces disagree on its size)")
+        return None if piece.number in frame.arrived else frame.data[piece.span]
+
+    def add(self, piece: Piece) -> None:
+        """Its place is filled."""
+        if frame := self._partial.get(piece.frame):
+            frame.arrived.add(piece.number)
+
+    def take(self) -> Partial | None:
+        frame = self._partial.get(self._next)
+        if frame is None or len(frame.arrived) < frame.pieces:
+            return None
+        del self._partial[self._next]
+        self._next += 1
+        self._held_bytes -= len(frame.data) + _UPKEEP_BYTES
+        return frame

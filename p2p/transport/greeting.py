@@ -9,7 +9,7 @@ import msgspec
 from p2p.transport.options import MAX_WORLD_SIZE, LinkOptions
 from p2p.transport.peers import Address, Id, Peer, bring_the_key, printable
 
-VERSION = 4
+VERSION = 5
 MAX_GREETING_BYTES = 256 * 1024
 MAX_FAULT_LETTERS = 1000
 LENGTH = struct.Struct("<I")

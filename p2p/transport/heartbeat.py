@@ -3,8 +3,9 @@
 import struct
 from collections import deque
 
-# The sender's clock; the last clock that it heard, plus the time since; the rate that it sees.
-BEAT = struct.Struct("<QQQ")
+# The sender's clock; the last clock that it heard, plus the time since; the rate that it sees;
+# and the tag by which it takes more connections for this link.
+BEAT = struct.Struct("<QQQQ")
 MAX_RTT_S = 60
 BACKED_UP_S = 0.01  # beats that are heard closer together have waited for us
 SAMPLES = 30
@@ -16,7 +17,8 @@ TIMED_BYTES = 8 * 2**20  # the rate is that of about this many bytes
 
 
 class Heartbeat:
-    def __init__(self) -> None:
+    def __init__(self, tag: int = 0) -> None:
+        self.tag, self.peers_tag = tag, 0
         self.smoothed_rtt_s = 0.0  # QUIC's own, which is slow to change and counts queues
         self._least_s: float | None = None
         self.bytes_per_s: float | None = None
@@ -34,13 +36,13 @@ class Heartbeat:
     def beat(self, now: float) -> bytes:
         echo = min(self._heard[0] + _us(now - self._heard[1]), 2**63) if self._heard else 0
         rate = self._timed_bytes / self._timed_s if self._timed_s else 0
-        return BEAT.pack(_us(now), echo, int(rate))
+        return BEAT.pack(_us(now), echo, int(rate), self.tag)
 
     def hear(self, beat: bytes, now: float, traffic_bytes: int) -> None:
         """Queues only add time, so the least sample counts. On a quiet link old ones go sooner."""
         if len(beat) != BEAT.size:
             return
-        clock, echo, rate = BEAT.unpack(beat)
+        clock, echo, rate, self.peers_tag = BEAT.unpack(beat)
         backed_up = self._heard is not None and now - self._heard[1] < BACKED_UP_S
         self._heard, self.bytes_per_s = (clock, now), float(rate) or None
         if backed_up:

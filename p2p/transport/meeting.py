@@ -334,7 +334,8 @@ class Meeting:
         connection = None
         try:
             async with asyncio.timeout(ANSWER_S):
-                connection = await (await incoming.accept()).connect()
+                if (connection := await self._endpoint.accept(incoming)) is None:
+                    return
             caller = id_at(connection)
             if (task := asyncio.current_task()) in self._callers:
                 self._callers[task] = caller

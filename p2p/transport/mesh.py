@@ -175,7 +175,8 @@ class Mesh(Links):
             options = replace(options, healthy_silence_s=None)
         name = f"from rank {options.rank} to rank {rank}"
         heard = partial(self._frame, rank), partial(self._lost, rank)
-        link = self._links[rank] = Link(options, name, connections, *heard)
+        assert self._endpoint is not None
+        link = self._links[rank] = Link(self._endpoint, options, name, connections, *heard)
         if rank == options.next_rank:
             link.keep_windows_open()
         if not self._closed:

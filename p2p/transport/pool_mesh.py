@@ -11,7 +11,7 @@ from p2p.transport import door
 from p2p.transport.door import Door, Knock, Purpose, Refused
 from p2p.transport.endpoint import Endpoint
 from p2p.transport.identity import id_of
-from p2p.transport.link import Connections, Link, LinkStatus
+from p2p.transport.link import Connections, Link, LinkStatus, OnFrame, OnLost
 from p2p.transport.links import Links
 from p2p.transport.options import LinkOptions
 from p2p.transport.peers import Peer
@@ -151,19 +151,21 @@ class PoolMesh(Links):
             link.send(parts)
 
     async def _open_link(
-        self,
-        purpose: Purpose,
-        node: str,
-        on_frame: Callable[[memoryview], None],
-        on_lost: Callable[[str], None],
+        self, purpose: Purpose, node: str, on_frame: OnFrame, on_lost: OnLost
     ) -> Link:
-        return Link(self._options, None, await self._connect(purpose, node), on_frame, on_lost)
+        return self._link(None, await self._connect(purpose, node), on_frame, on_lost)
+
+    def _link(
+        self, name: str | None, connections: Connections, on_frame: OnFrame, on_lost: OnLost
+    ) -> Link:
+        assert self._endpoint is not None
+        return Link(self._endpoint, self._options, name, connections, on_frame, on_lost)
 
     def _let_in(self, caller: str, knock: Knock, connections: Connections) -> None:
         if self._closed:
             return
         if knock.purpose == "side":
-            self.sides.serve(caller, partial(Link, self._options, None, connections))
+            self.sides.serve(caller, partial(self._link, None, connections))
         elif knock.purpose == "steps":
             self._add(self._receiving, caller, connections)
         else:
@@ -188,7 +190,7 @@ class PoolMesh(Links):
         if earlier := links.get(node):
             self._spawn(earlier.close(0))
         name = f"with {self._owner.name_of(node)}" if links is self._sending else None
-        link = links[node] = Link(self._options, name, connections, on_frame, on_lost)
+        link = links[node] = self._link(name, connections, on_frame, on_lost)
         return link
 
     def _spawn(self, job: Coroutine[Any, Any, Any]) -> None:

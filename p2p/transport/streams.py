@@ -30,7 +30,6 @@ class Outlet:
 
     def __init__(self, connection: iroh.Connection, on_end: OnEnd) -> None:
         self._queue: deque[memoryview] = deque()
-        self._finishing = False
         self.accepted_bytes = self.written_bytes = 0
         self.job = Job(self._send(connection), on_end)
 
@@ -42,11 +41,6 @@ class Outlet:
             self.job.advance()
         else:
             self.job.nudge()
-
-    def finish(self) -> None:
-        """End the stream, after what is queued."""
-        self._finishing = True
-        self.job.nudge()
 
     def _send(self, connection: iroh.Connection) -> Steps[None]:
         streams: list[iroh.SendStream] = []
@@ -60,9 +54,6 @@ class Outlet:
                 if size := min(self.accepted_bytes - self.written_bytes, left, WRITE_BYTES):
                     self.written_bytes += size
                     yield from calls.write(stream, self._queue, size)
-                elif self._finishing:
-                    yield from calls.finish(stream)
-                    return
                 else:
                     yield None
 

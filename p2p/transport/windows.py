@@ -33,6 +33,7 @@ class Path:
     sent_bytes: int
     losses: int
     address: str = ""
+    lost_bytes: int = 0
 
 
 def burst_bytes(paths: Sequence[Path], rtt_s: float) -> int:

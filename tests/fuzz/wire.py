@@ -6,6 +6,7 @@ uv run --with atheris python -m tests.fuzz.wire -max_total_time=600
 import sys
 import tempfile
 from contextlib import nullcontext, suppress
+from itertools import islice
 from pathlib import Path
 
 if __name__ == "__main__":
@@ -65,10 +66,9 @@ class Inlet:
 
 
 def stream(data):
-    inlets = [Inlet(data), Inlet(data[::-1])]
     with suppress(frames.BadFrame):
-        for _ in receiver.receive(inlets, lambda _: None, lambda *_: None):
-            pass
+        for _ in islice(receiver.Receiver(lambda _: None, lambda *_: None).read(Inlet(data)), 99):
+            pass  # It waits for good if the next frame never comes.
         return True
     return False
 
@@ -124,6 +124,7 @@ def examples():
         m.Report("host", "device", 1, 2, 3),
         m.Abort("rank 1 failed", "left", 1),
         m.Ready(7),
+        m.Drafted(m.Suggestion("a", 5, [1, 2], {3: 0.5})),
         pool.Presence(
             "a", machines=(pool.Machine("cpu", True, 1, 1, 1, 1, 1, 1),), running=(hold,)
         ),
@@ -131,10 +132,11 @@ def examples():
         pool.Orders(1, (hold,), (hold,), (b"",), (0,), ("a",), "is a spare"),
         m.Finish(),
     ]
+    end = frames.Piece(1, 0, pieces=0).pack()
     roster = [Peer("ab" * 32, ("10.0.0.1:4000",), "https://relay.example.org")]
     return [
         *(b"\0" + b"".join(m.encode(each)) for each in sent),
-        b"\1" + frames.header(3) + b"abc" + frames.header(4, 2) + b"de",
+        b"\1" + b"".join([*frames.cut(0, [memoryview(b"abc")], 3, 1)[0], end]),
         b"\2" + msgspec.json.encode(greeting.Greeting(greeting.VERSION, 1, 2, roster, fault="a")),
         b"\3" + heartbeat.Heartbeat().beat(1.0),
     ]

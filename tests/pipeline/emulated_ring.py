@@ -4,6 +4,7 @@ import json
 import os
 import sys
 
+from p2p.cli.bench.cases import Emulation
 from p2p.data.prompts import requests_from_texts
 from p2p.engine import environment, launch
 from p2p.settings import Settings
@@ -40,7 +41,7 @@ def main(model):
     environment.prepare(0, (1,), None)
     from benchmarks import emulated
 
-    emulated.install(0.005, WIDTH)
+    emulated.install(Emulation(0.005, WIDTH))
     sizes = {"max_num_seqs": 1024, "max_num_batched_tokens": 1024}
     settings = Settings(model=model, stages=2, **sizes)
     short = [f"{number} and" for number in range(1024)]

@@ -1,4 +1,4 @@
-"""Guessing changes how many trips an answer takes, and nothing in the answer."""
+"""Drafting changes how many trips an answer takes, and nothing in the answer."""
 
 import itertools
 import json
@@ -56,6 +56,10 @@ def mixed_rows():
     ]
 
 
+def seeded_rows():
+    return [row | {"temperature": 1, "seed": n} for n, row in enumerate(greedy_rows(8))]
+
+
 def sampled_rows():
     """Many draws of four tokens, after a prompt that gives a lookup something to go on."""
     values = {"allowed_token_ids": FEW, "temperature": HEAT, "max_tokens": 4}
@@ -63,7 +67,7 @@ def sampled_rows():
 
 
 def run_jobs(folder, stages, settings, jobs):
-    """`jobs` gives each job's rows, and the draft lengths to draw from."""
+    """`jobs` gives each job's rows, the draft lengths to draw from, and any room for overlap."""
     small = {"dtype": "float32", "max_model_len": 256, "max_num_batched_tokens": 96}
     # With 20 blocks of 32 tokens, requests are preempted.
     engine = {"block_size": 32, "num_gpu_blocks_override": 20, "structured_outputs_config": COMPACT}
@@ -74,8 +78,8 @@ def run_jobs(folder, stages, settings, jobs):
         "jobs": {},
     }
     with Ranks(folder) as ranks:
-        for name, (rows, lengths) in jobs.items():
-            plan["jobs"][name] = {"prompts": ranks.files(rows, name)[1], "lengths": lengths}
+        for name, (rows, *more) in jobs.items():
+            plan["jobs"][name] = [ranks.files(rows, name)[1], *more]
         (folder / "plan.json").write_text(json.dumps(plan, default=str))
         for rank in [
             ranks.start("plan.json", "results.json", number, script="tests/pipeline/drafting.py")
@@ -91,8 +95,10 @@ def by_lookup(tmp_path_factory, model):
         "plain": (mixed_rows(), [0]),
         "drafting": (mixed_rows(), [0, 1, 3, 16, 16]),
         "sampled": (sampled_rows(), [4]),
+        "overlapping": (mixed_rows(), [4], 0.9),
+        "next turn": (greedy_rows(), [0]),
     }
-    settings = {"model": model("llama"), "speculate": "ngram", "layers": [1, 2, 3]}
+    settings = {"model": model("llama"), "layers": [1, 2, 3]}
     return run_jobs(tmp_path_factory.mktemp("lookup"), 3, settings, jobs)
 
 
@@ -104,6 +110,10 @@ def by_model(tmp_path_factory, model):
         "woken": (greedy_rows(), [0, 0, 1, 4, 8]),
         "plain": (mixed_rows(), [0]),
         "drafting": (mixed_rows(), [0, 1, 3, 8, 8]),
+        "seeded": (seeded_rows(), [4]),
+        "seeded trees": (seeded_rows(), [4], 1),
+        "overlapping": (mixed_rows(), [4], 0.9),
+        "next turn": (greedy_rows(), [0]),
     }
     settings = {"model": model("llama"), "draft_model": str(model("llama"))}
     return run_jobs(tmp_path_factory.mktemp("drafted"), 2, settings, jobs)
@@ -139,7 +149,24 @@ def test_seeds_penalties_stops_and_grammars_give_the_same_tokens_with_drafts_as_
     assert re.fullmatch("(ab|abc){12}", answers["pattern-0"][0]["text"])
 
 
-def test_each_accepted_guess_has_its_logprobs(results):
+def test_windows_that_overlap_and_branch_give_the_same_tokens_and_leave_a_true_cache(results):
+    job = results["overlapping"]
+    assert job["windows"]["overlapped"] > 100 and job["windows"]["branches"] > 30
+    assert job["accepted"] > 50
+    assert tokens_of(job) == tokens_of(results["plain"])
+    assert any(results["next turn"]["cached"])
+    assert tokens_of(results["next turn"]).items() <= tokens_of(job).items()
+
+
+@pytest.mark.slow
+def test_a_draft_model_samples_with_the_models_own_noise(by_model):
+    chain, trees = by_model["seeded"], by_model["seeded trees"]
+    assert chain["accepted"] == chain["drafted"] > 50
+    assert tokens_of(trees) == tokens_of(chain)
+    assert trees["accepted"] > 0.4 * sum(len(tokens) for [tokens] in tokens_of(trees).values())
+
+
+def test_each_accepted_draft_has_its_logprobs(results):
     plain, drafting = (results[job]["answers"]["scored-0"][0] for job in ("plain", "drafting"))
     assert [entry["token_id"] for entry in drafting["logprobs"]] == drafting["token_ids"]
     expected = [entry["logprob"] for entry in plain["logprobs"]]
@@ -266,12 +293,12 @@ def test_a_hybrid_model_gives_the_unsplit_tokens_through_rejections_and_preempti
 
 
 @pytest.mark.slow
-def test_a_far_ring_chooses_to_guess_and_only_rank_0_needs_the_flag(ranks, model):
+def test_a_far_ring_drafts_with_no_flag(ranks, model):
     code = "def area(width, height):\n    return width * height\n\n" * 3
     row = {"prompt": code, "max_tokens": 48}
     common = ["--model", model("smol"), "--world-size", 2, "--rendezvous", ranks.folder / "meet"]
     with Network(2, rtt_s=0.1) as network:
-        flags = [*EXACT, "--speculate", "ngram", *ranks.files([row])]
+        flags = [*EXACT, *ranks.files([row])]
         first = ranks.start(*common, *flags, prefix=network.prefix(0))
         ranks.start(*common, "--rank", 1, prefix=network.prefix(1)).succeeds()
         assert int(re.search(r"speculation: (\d+) of", first.succeeds().log)[1]) > 10

@@ -4,6 +4,7 @@ import asyncio
 from contextlib import asynccontextmanager
 
 from p2p.transport.endpoint import Endpoint
+from p2p.transport.frames import Piece
 from p2p.transport.greeting import VERSION, Greeting, read_greeting, write_greeting
 from p2p.transport.identity import key_from_seed
 from p2p.transport.options import RING_CONNECTIONS, LinkOptions
@@ -11,6 +12,10 @@ from p2p.transport.peers import Peer
 from tests.transport.stages import PATIENCE_S, seed_id
 
 STRANGER = 999
+
+
+def header(size, frame=0, number=0, pieces=1):
+    return Piece(frame, size, number, pieces).pack()
 
 
 async def call(endpoint, stage):

@@ -59,6 +59,23 @@ def test_frames_survive_jitter_and_loss(spawn):
         assert all(first.ask("echo", 1, 20_000)["same"] for _ in range(5))
 
 
+def test_a_lossy_link_adds_connections_and_gives_them_up_when_it_is_full(spawn):
+    def stream_until(condition):
+        def is_so():
+            assert first.ask("echo", 1, 600_000)["same"]
+            return condition(first.ask("status", 1)["connections"])
+
+        eventually(is_so)
+
+    with Network(rtt_s=0.05, loss=0.01) as network:
+        first, second = pair(spawn, network)
+        stream_until(lambda connections: connections > 8)
+        network.reshape(rtt_s=0.05, bits_per_s=4e6)
+        stream_until(lambda connections: connections == 4)
+        assert first.finish() == 0
+        assert second.expect("lost")["reason"] == "closed its link cleanly"
+
+
 def test_a_frame_that_takes_longer_than_the_silence_timeout_is_no_death(spawn):
     with Network(rtt_s=0.02, bits_per_s=2e6) as network:
         first, second = pair(spawn, network, silence_timeout_s=1.5)

@@ -1,6 +1,5 @@
 import asyncio
 import inspect
-import io
 import mmap
 import os
 import random
@@ -16,17 +15,16 @@ from iroh import iroh_ffi
 
 from p2p.transport.frames import (
     HEADER,
+    MAX_EARLY_BYTES,
     MAX_FRAME_BYTES,
-    MAX_PIECE_BYTES,
-    header,
-    pieces,
+    Assembly,
+    Piece,
+    cut,
     room_for,
-    size_and_width,
-    stripe,
 )
 from p2p.transport.mesh import CLOSED_CLEANLY
 from p2p.transport.options import LinkError
-from tests.transport.by_hand import linked_as_rank_0
+from tests.transport.by_hand import header, linked_as_rank_0
 from tests.transport.stages import assert_linked, eventually, ring_options
 
 NOISE = random.Random(0).randbytes(1_600_000)
@@ -39,16 +37,28 @@ def pair(start):
     return stages
 
 
-@given(st.lists(st.integers(1, 1_500_000), max_size=4), st.integers(1, 4))
-def test_a_frames_pieces_put_together_what_was_dealt(sizes, width):
-    parts = [memoryview(NOISE)[number : number + size] for number, size in enumerate(sizes)]
-    streams = [io.BytesIO(b"".join(hand)) for hand in stripe(parts, sum(sizes), width)]
-    assert size_and_width(streams[0].read(HEADER.size), 4) == (sum(sizes), width)
-    frame = room_for(sum(sizes))
-    for connection, start, end in pieces(len(frame), width):
-        assert streams[connection].readinto(frame[start:end]) == end - start <= MAX_PIECE_BYTES
-    assert bytes(frame) == b"".join(parts)
-    assert not any(stream.read() for stream in streams)
+@given(st.lists(st.lists(st.integers(1, 100_000), max_size=4), max_size=5), st.randoms())
+def test_pieces_in_any_order_and_some_of_them_twice_give_each_frame_once_in_order(frames, chance):
+    sent, pieces, assembly, taken = [], [], Assembly(), []
+    for number, sizes in enumerate(frames):
+        parts = [memoryview(NOISE)[at : at + size] for at, size in enumerate(sizes)]
+        sent.append(b"".join(parts))
+        pieces += map(b"".join, cut(number, parts, sum(sizes), chance.randint(1, 5)))
+    pieces += chance.sample(pieces, len(pieces) // 2)
+    chance.shuffle(pieces)
+    for data in pieces:
+        piece = Piece.unpack(data[: HEADER.size])
+        if (place := assembly.place_of(piece, 0)) is not None:
+            place[:] = data[HEADER.size :]
+        assembly.add(piece)
+        taken += (bytes(frame.data) for frame in iter(assembly.take, None))
+    assert taken == sent
+
+
+def test_frames_that_come_early_are_held_up_to_a_limit_which_never_stops_the_next_one():
+    assembly, size = Assembly(), MAX_EARLY_BYTES // 2 + 1
+    assembly.place_of(Piece(1, size, 0, 100), 0)
+    assert [assembly.has_room_for(Piece(n, size, 1, 100)) for n in range(3)] == [True, True, False]
 
 
 def test_a_header_alone_takes_no_memory_for_a_large_frame():
@@ -128,12 +138,13 @@ def test_an_oversized_frame_is_refused_at_the_sender_and_the_link_goes_on(pair):
 @pytest.mark.parametrize(
     ("data", "fault"),
     [
-        (header(100) + b"short", "truncated"),
+        (header(100, 1) + b"short", "truncated"),
         (header(100)[:3], "truncated"),
-        (header(MAX_FRAME_BYTES + 1), "oversized"),
-        (b"GET / HTTP/1.1\r\n", "garbled"),
-        (header(4, width=0) + b"none", "garbled"),
-        (header(4, width=5) + b"wide", "garbled"),
+        (header(MAX_FRAME_BYTES + 1, 1), "oversized"),
+        (b"GET / HTTP/1.1\r\nHost: somewhere\r\n", "garbled"),
+        (header(4, 1, pieces=0) + b"none", "garbled"),
+        (header(4, 1, number=1) + b"past", "garbled"),
+        (header(4, 1, 0, 2) + b"ab" + header(6, 1, 1, 2) + b"cde", "garbled"),
     ],
 )
 def test_a_bad_frame_ends_the_link_after_the_good_ones(start, data, fault):

@@ -6,11 +6,19 @@ import zlib
 
 import pytest
 
-from p2p.transport.frames import header
+from p2p.transport import widening
 from p2p.transport.mesh import CLOSED_CLEANLY
 from p2p.transport.options import RING_CONNECTIONS, LinkOptions
 from p2p.transport.streams import STREAMS, TURN_BYTES
-from tests.transport.by_hand import ask, call, calling, linked_as_rank_0, playing_rank_0
+from tests.transport.by_hand import (
+    STRANGER,
+    ask,
+    call,
+    calling,
+    header,
+    linked_as_rank_0,
+    playing_rank_0,
+)
 from tests.transport.stages import assert_linked, eventually, ring_options
 
 
@@ -68,19 +76,34 @@ def test_a_link_that_closes_just_where_a_turn_ends_closes_cleanly(start):
     assert {len(frame) for frame in frames} == {1024 - len(header(0))} and last == CLOSED_CLEANLY
 
 
-def test_a_stalled_piece_holds_back_later_frames_and_they_stay_unread(against):
+def test_a_stalled_piece_holds_back_later_frames_until_its_double_comes_by_another_way(against):
     async def play(stage, connections):
-        later = header(100_000) + bytes(100_000)
-        kept = [await send(connections[0], header(6, width=3) + b"ab" + later)]
-        kept.append(await send(connections[2], b"ef"))
+        first, second = header(4, 0, 0, 2) + b"ab", header(4, 0, 1, 2) + b"cd"
+        kept = [await send(connections[0], first + header(5, 1) + b"later")]
+        kept.append(await send(connections[1], second[:-1]))
         await asyncio.sleep(0.3)
-        assert stage.events.empty() and stage.mesh.status(0).received_bytes < 50_000
-        kept.append(await send(connections[1], b"cd"))
+        assert stage.events.empty()
+        kept.append(await send(connections[2], second))
         await events(stage, 2)
+        await kept[1].write_all(b"!" + header(4, 2) + b"last")
+        await events(stage, 3)
 
     stage = against(play)
-    assert stage.next_event() == (0, b"abcdef")
-    assert len(stage.next_event()[1]) == 100_000
+    assert [stage.next_event()[1] for _ in range(3)] == [b"abcd", b"later", b"last"]
+
+
+def test_only_the_other_end_of_a_link_can_add_a_connection_to_it(start):
+    stages = [start(**fields) for fields in ring_options(2)]
+    assert_linked(stages)
+    tag = stages[1].mesh._links[0]._heartbeat.tag
+
+    async def intrude():
+        async with calling(stages[1], STRANGER) as (endpoint, connection):
+            address = f"127.0.0.1:{stages[1].options.port}"
+            return await widening.call(endpoint.inner, connection.remote_id(), address, tag)
+
+    assert asyncio.run(intrude()) is None
+    assert_linked(stages)
 
 
 @pytest.mark.parametrize(
@@ -89,8 +112,8 @@ def test_a_stalled_piece_holds_back_later_frames_and_they_stay_unread(against):
 )
 def test_a_connection_that_fails_within_a_frame_ends_the_link(against, fault, words):
     async def play(stage, connections):
-        kept = [await send(connections[0], header(4, width=2) + b"ab")]
-        kept.append(await send(connections[1], b"c"))
+        kept = [await send(connections[0], header(4, 0, 0, 2) + b"ab")]
+        kept.append(await send(connections[1], header(4, 0, 1, 2) + b"c"))
         if fault == "close":
             connections[1].close(0, b"given up")
         else:

@@ -89,7 +89,9 @@ def test_the_sender_learns_how_fast_its_large_frames_arrive():
     assert ours.bytes_per_s == pytest.approx(12.5e6)
 
 
-@pytest.mark.parametrize("beat", [b"", bytes(100), BEAT.pack(*[2**64 - 1] * 3), BEAT.pack(0, 1, 0)])
+@pytest.mark.parametrize(
+    "beat", [b"", bytes(100), BEAT.pack(*[2**64 - 1] * 4), BEAT.pack(0, 1, 0, 0)]
+)
 def test_a_senseless_heartbeat_leaves_the_round_trip_alone(beat):
     heartbeat = Heartbeat()
     heartbeat.smoothed_rtt_s = 0.1

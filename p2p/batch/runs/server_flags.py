@@ -63,5 +63,5 @@ def settings(config: Config) -> Settings:
     if ours.get("tensor_parallel_size") == "auto":
         del ours["tensor_parallel_size"]
     if ours.get("speculate") is False:
-        del ours["speculate"]
+        ours["speculate"] = "off"
     return parse_model(ours | {"model": config.data.model}, Settings, "engine_args")

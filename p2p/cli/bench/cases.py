@@ -17,6 +17,8 @@ class Emulation(msgspec.Struct, frozen=True):
 
     step_s: float
     width: int = 5120
+    recording: str | None = None  # of answers and drafts to replay, in place of random tokens
+    draft_pass_s: float = 0.0
 
 
 class Link(msgspec.Struct, frozen=True):

@@ -104,9 +104,9 @@ def _emulated(args: argparse.Namespace, settings: Settings, report: Report) -> C
         raise P2PError(f"--cores is {cores}, but this machine has {available}.")
     if stages * cores > available and not emulation:
         log.warning("%d stages must share %d cores, which slows them", stages, available)
-    is_plain = systems.ring_name(settings, stages) == systems.ring_name(Settings(), stages)
-    if emulation and not is_plain:
-        raise P2PError("emulated GPUs run no model, so they cannot speculate or send int8.")
+    if emulation and (settings.draft_model or settings.activations == "int8"):
+        raise P2PError("emulated GPUs run no model, so they cannot run a drafter or send int8.")
+    is_plain = settings.speculate == "off" and settings.activations == "exact"
     apply = ["lockstep"] if emulation else list(systems.BASELINES)
     baselines = _baselines(args, [name for name in apply if name != "plain" or not is_plain])
     shapes = (args.rtt or [0, 100], args.bandwidth or [100], args.jitter or [0], args.loss or [0])

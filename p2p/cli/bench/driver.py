@@ -61,7 +61,7 @@ def _reply(replies: BinaryIO, reply: Ready | Done | Failed) -> None:
 def _ring(assignment: Assignment, settings: Settings, replies: BinaryIO) -> None:
     if emulation := assignment.emulation:
         environment.prepare(settings.rank, (), settings.log_level)
-        checkout.load("emulated", "--emulate-gpus").install(emulation.step_s, emulation.width)
+        checkout.load("emulated", "--emulate-gpus").install(emulation)
     if settings.rank > 0:
         launch.follow(settings)
         return

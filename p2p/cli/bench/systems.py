@@ -16,7 +16,7 @@ BASELINES = ("alone", "lockstep", "plain", "stock", "transformers")
 # Several engines run at once, and each would in time write to all of a default-sized cache.
 _KV_CACHE_BYTES = 1 << 30
 _EMULATED_STEP_TOKENS = 8192  # what vLLM gives most GPUs
-_PLAIN = {"speculate": None, "draft_model": None, "draft_tokens": None, "activations": "exact"}
+_PLAIN = {"speculate": "off", "draft_model": None, "draft_tokens": None, "activations": "exact"}
 
 
 def on_this_machine(settings: Settings, requests: int) -> Settings:
@@ -58,6 +58,7 @@ def ring(
 def ring_name(settings: Settings, stages: int) -> str:
     parts = [f"ring of {stages}"]
     parts += ["n-gram"] if settings.speculate == "ngram" else []
+    parts += ["no drafts"] if settings.speculate == "off" else []
     parts += ["draft model"] if settings.draft_model else []
     parts += ["int8"] if settings.activations == "int8" else []
     return ", ".join(parts)

@@ -9,7 +9,7 @@ from vllm.distributed.parallel_state import get_pp_group
 from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.worker.gpu.pp_utils import PPHandler, compute_need_sampled_mask
 
-from p2p.protocol.messages import Sampled
+from p2p.protocol.messages import Anchor, Sampled
 
 
 class RingPPHandler(PPHandler):
@@ -77,6 +77,20 @@ class RingPPHandler(PPHandler):
 
     def on_req_idx_freed(self, req_idx: int) -> None:
         """Nothing is kept for a request."""
+
+
+@torch.inference_mode()
+def anchor(runner: Any, anchors: dict[str, Anchor], drafts: dict[str, list[int]]) -> None:
+    """Before a step runs: have requests go on from these tokens, as if each had been sampled."""
+    runner.update_pp_decode_requests()
+    states = runner.req_states
+    for id_, (position, token) in anchors.items():
+        slot, tokens = states.req_id_to_index[id_], [token, *drafts.get(id_, ())]
+        states.num_computed_tokens.gpu[slot] = position
+        states.total_len.gpu[slot] = position + 1
+        states.last_sampled_tokens[slot] = token
+        history = states.all_token_ids.gpu[slot, position : position + len(tokens)]
+        history.copy_(async_tensor_h2d(tokens, runner.device, history.dtype))
 
 
 def _padded(rows: Iterable[list[int]], width: int) -> list[list[int]]:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from vllm.v1.worker.gpu.sample import gumbel
 from vllm.v1.worker.gpu.spec_decode import rejection_sampler
+from vllm.v1.worker.gpu.spec_decode.autoregressive.speculator import AutoRegressiveSpeculator
 
 _OTHER_METHODS = ("use_block_verification", "fly_window_size")
 
@@ -19,6 +20,26 @@ def verify_by_sampling() -> None:
     """For this process. Call it once the platform has put its own kernels in place."""
     if not isinstance(rejection_sampler.rejection_sample, _Verifier):
         rejection_sampler.rejection_sample = _Verifier(rejection_sampler.rejection_sample)
+
+
+def draft_with_the_models_noise(speculator: Any) -> None:
+    """vLLM's drafts are greedy. These are what the model would sample, if it were the drafter."""
+    is_greedy = isinstance(speculator, AutoRegressiveSpeculator) and speculator.draft_logits is None
+    if not is_greedy or speculator.use_local_argmax_reduction:
+        return
+
+    def sample_draft(
+        states: Any, positions: Any, slots: Any, heat: Any, seeds: Any, *_: Any, **options: Any
+    ) -> torch.Tensor:
+        logits = speculator.compute_draft_logits(states, options.get("spec_step_idx", 0))
+        return gumbel.gumbel_sample(
+            *(logits, slots, heat, seeds, positions),
+            apply_temperature=True,
+            is_drafting=False,
+            use_fp64=speculator.use_fp64_gumbel,
+        )
+
+    speculator.sample_draft = sample_draft
 
 
 class _Verifier:

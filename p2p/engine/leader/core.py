@@ -81,6 +81,8 @@ class _Recovering:
     def __call__(self) -> Any:
         try:
             self._executor.check_health()
+            if self._core.scheduler.wait_for_a_window():
+                return {}, False
             outputs, has_run = self._step()
         except StageLost:
             return self._recover(), False

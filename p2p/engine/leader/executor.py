@@ -21,7 +21,7 @@ from p2p.errors import P2PError
 from p2p.planning.meter import Meter
 from p2p.planning.pacing import Pacer
 from p2p.protocol import options
-from p2p.protocol.messages import Method, ProtocolError, Result, Scalar
+from p2p.protocol.messages import Method, ProtocolError, Result, Scalar, Suggestion
 from p2p.protocol.pool_messages import Startup
 from p2p.protocol.stamps import Trip, Work
 from p2p.settings import Settings
@@ -53,6 +53,7 @@ class _Sent(NamedTuple):
     at: float
     host_s: float  # spent on scheduling it
     request_ids: Iterable[str]
+    is_window: bool
 
 
 def _work(scheduled: SchedulerOutput) -> Work:
@@ -101,7 +102,7 @@ class RingExecutor(Executor):
         self._scheduled: SchedulerOutput | None = None
         self.max_in_flight = self.preemptions = self._steps_sent = 0
         self._in_flight: deque[_Sent] = deque()
-        self.prompt_tokens_in_flight = 0
+        self.prompt_tokens_in_flight = self._windows = 0
         self._lap_started = time.perf_counter()
         self._answered: tuple[Trip, float] | None = None  # whose outputs the engine is reading
         self._unseen: list[tuple[Trip, float]] = []  # by the pacer
@@ -211,6 +212,7 @@ class RingExecutor(Executor):
         scheduled, self._scheduled = self._scheduled, None
         sent = self._launch(scheduled, grammar)
         self._in_flight.append(sent)
+        self._windows += sent.is_window
         self.prompt_tokens_in_flight += sent.work.tokens - sent.work.sampled
         self.max_in_flight = max(self.max_in_flight, len(self._in_flight))
         return _OnTheRing(self._collect)
@@ -222,7 +224,7 @@ class RingExecutor(Executor):
         step, at = steps.to_step(self._steps_sent, scheduled, grammar), time.perf_counter()
         self.ring.send(0, step)
         self.meter.host_s += (host_s := self._lap())
-        return _Sent(step.number, _work(scheduled), at, host_s, scheduled.num_scheduled_tokens)
+        return _Sent(step.number, _work(scheduled), at, host_s, step.num_tokens, step.is_window)
 
     def _collect(self) -> ModelRunnerOutput:
         with self.waiting():
@@ -230,10 +232,13 @@ class RingExecutor(Executor):
         result, sent = received.message, self._in_flight.popleft()
         if result.number != sent.number or len(result.times) != self.ring.stages:
             raise ProtocolError(f"rank {received.stage} did not answer step {sent.number} in turn.")
+        self._windows -= sent.is_window
         self.prompt_tokens_in_flight -= sent.work.tokens - sent.work.sampled
         # The way to the first stage, which may be on another machine, counts with the way back.
         back_at = received.at + result.times[0].arrived_at - sent.at
-        trip = Trip(sent.work, result.times, back_at, received.size, result.draft_s)
+        trip = Trip(
+            sent.work, result.times, back_at, received.size, result.draft_s, not result.request_ids
+        )
         self.meter.add(trip)
         self._answered = trip, sent.host_s
         return steps.to_runner_output(result)
@@ -250,6 +255,20 @@ class RingExecutor(Executor):
         yield
         self._lap()
 
+    def wait_for_news(self, timeout_s: float) -> None:
+        """Until a result or a suggestion has come."""
+        ring = self.ring
+        with self.waiting():
+            ring.news.clear()
+            if not (ring.has_message() or ring.suggestions):
+                ring.news.wait(timeout_s)
+
+    def take_suggestions(self) -> list[Suggestion]:
+        """None while a result is unread, since they may follow from it."""
+        waiting = self.ring.suggestions
+        count = len(waiting)
+        return [] if self.result_is_back else [waiting.popleft() for _ in range(count)]
+
     def restore(self) -> set[int]:
         """After StageLost: return when the ring is whole again, and no stage holds a request.
 
@@ -258,7 +277,7 @@ class RingExecutor(Executor):
         self._in_flight.clear()
         self._unseen.clear()
         self._scheduled = self._answered = None
-        self.prompt_tokens_in_flight = 0
+        self.prompt_tokens_in_flight = self._windows = 0
         self.calls.join()
         self._follow_plan()
         self._lap()
@@ -299,6 +318,11 @@ class RingExecutor(Executor):
     @property
     def steps_in_flight(self) -> int:
         return len(self._in_flight)
+
+    @property
+    def paced_steps(self) -> int:
+        """Those in flight but for windows, which take only the room that these leave."""
+        return len(self._in_flight) - self._windows
 
     @property
     def requests_in_flight(self) -> list[str]:

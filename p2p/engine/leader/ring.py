@@ -5,6 +5,7 @@ import logging
 import queue
 import socket
 import threading
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -12,11 +13,12 @@ from typing import Any, NamedTuple
 from p2p.errors import P2PError
 from p2p.node.pipe import Pipe
 from p2p.protocol import messages
-from p2p.protocol.messages import Abort, Assignment, Message, Plan, ProtocolError, Report
+from p2p.protocol.messages import Abort, Assignment, Drafted, Message, Plan, ProtocolError, Report
 
 log = logging.getLogger(__name__)
 
 REMIND_S = 30.0
+_MAX_SUGGESTIONS = 1024
 
 
 class RingBroken(P2PError):
@@ -58,6 +60,8 @@ class Ring:
         self.joined: Plan | None = None  # the one that the scheduler works on, void or not
         self.reports = [Report() for _ in range(self.stages)]
         self.wake: Callable[[], None] = lambda: None  # called when `receive` need not wait
+        self.suggestions: deque[messages.Suggestion] = deque(maxlen=_MAX_SUGGESTIONS)
+        self.news = threading.Event()  # set with each of those, and with `wake`
         self._pipe, self._on_failure, self._node_ending = Pipe(node), on_failure, node_ending
         self._assignment: Assignment | None = None
         self._failure: str | None = None
@@ -159,6 +163,10 @@ class Ring:
 
     def _interrupt(self) -> None:
         self._latest_inbox.put(None)
+        self._tell_of_news()
+
+    def _tell_of_news(self) -> None:
+        self.news.set()
         self.wake()
 
     def _listen(self) -> None:
@@ -179,13 +187,16 @@ class Ring:
         match message:
             case Report():
                 self.reports[header.stage] = message
+            case Drafted(suggestion):
+                self.suggestions.append(suggestion)
+                self.news.set()
             case Abort(reason, "final"):
                 self.fail(P2PError(reason))
             case Abort() | Plan() | Assignment():
                 self._change(message)
             case _:
                 self._latest_inbox.put(Received(header.stage, message, at, len(frame)))
-                self.wake()
+                self._tell_of_news()
 
     def _change(self, message: Abort | Plan | Assignment) -> None:
         with self._changed:

@@ -53,8 +53,12 @@ class RingScheduler(SchedulerBase):
         pace = executor.pacer.plan(load)
         has_prompts = load.unsent > 0 and self._chunk(pace.chunk) > 0
         return pace.sends(
-            executor.steps_in_flight, len(self._ready), has_prompts, executor.result_is_back
+            executor.paced_steps, len(self._ready), has_prompts, executor.result_is_back
         )
+
+    def wait_for_a_window(self) -> bool:
+        """Between steps. True if it has waited, and the engine is to come back, not block."""
+        return False
 
     def schedule(self, throttle_prefills: bool = False) -> SchedulerOutput:
         pace = self.executor.pacer.plan(self._load())

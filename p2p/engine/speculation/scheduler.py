@@ -39,9 +39,7 @@ class DraftingScheduler(RingScheduler):
 
     def schedule(self, throttle_prefills: bool = False) -> SchedulerOutput:
         scheduled = super().schedule(throttle_prefills)
-        for id_ in scheduled.finished_req_ids:
-            self._lookups.pop(id_, None)
-            self._levels.pop(id_, None)
+        self._forget_ended(scheduled)
         wanted = 0
         if scheduled.num_scheduled_tokens and not self._looks_up:
             wanted = self._lengths().at(0)
@@ -51,6 +49,11 @@ class DraftingScheduler(RingScheduler):
             self._asleep = self._can_sleep and not wanted
         scheduled.num_spec_tokens_to_schedule = wanted
         return scheduled
+
+    def _forget_ended(self, scheduled: SchedulerOutput) -> None:
+        for id_ in scheduled.finished_req_ids:
+            self._lookups.pop(id_, None)
+            self._levels.pop(id_, None)
 
     def update_from_output(self, scheduled: SchedulerOutput, output: Any) -> Any:
         outputs = super().update_from_output(scheduled, output)
@@ -92,11 +95,15 @@ class DraftingScheduler(RingScheduler):
 
     def _look_up(self, request: Request) -> list[int]:
         assert self._plan is not None
+        draft, matched = self._find(request, self.num_spec_tokens)
+        self._levels[request.request_id] = matched
+        return draft[: self._plan.at(matched)]
+
+    def _find(self, request: Request, most: int) -> tuple[list[int], int]:
         id_ = request.request_id
         lookup = self._lookups.get(id_) or self._lookups.setdefault(id_, Lookup())
-        draft, matched = lookup.draft(request.all_token_ids, self.num_spec_tokens)
-        self._levels[id_] = matched
-        return draft[: self._plan.at(matched)] if matched >= self._shortest_match else []
+        draft, matched = lookup.draft(request.all_token_ids, most)
+        return draft if matched >= self._shortest_match else [], matched
 
     def _lengths(self) -> DraftLengths:
         load = max(1, min(sum(self.get_request_counts()), self.max_num_active_reqs))

@@ -12,6 +12,7 @@ from vllm.v1.core.sched.output import SchedulerOutput
 
 from p2p.engine import failures, steps, usage, values
 from p2p.engine.kv_room import KVRoom
+from p2p.engine.speculation.branches import Output
 from p2p.engine.stage import tensor_parallel
 from p2p.engine.stage.siblings import Siblings
 from p2p.errors import P2PError
@@ -19,7 +20,7 @@ from p2p.machine.priority import wake_promptly
 from p2p.node.holding import Seat
 from p2p.node.pipe import Pipe
 from p2p.protocol import messages, options
-from p2p.protocol.messages import Abort, Assignment, Call, Done, Reply, Report, Result, Setup, Step
+from p2p.protocol.messages import Abort, Assignment, Call, Done, Drafted, Reply, Report, Setup, Step
 from p2p.protocol.stamps import StageTime
 
 log = logging.getLogger(__name__)
@@ -59,6 +60,7 @@ class StageLoop:
                 message = messages.decode(frame)
                 if isinstance(message, Step):
                     self._step(message, arrived, len(frame))
+                    self._draft_ahead()
                 elif not self._call(message):
                     return
 
@@ -69,7 +71,7 @@ class StageLoop:
         if self._last_done:
             scheduled = SchedulerOutput.make_empty()
             scheduled.finished_req_ids, self._requests = self._requests, set()
-            self._worker.start(steps.to_step(0, scheduled, None), scheduled)()
+            self._start(steps.to_step(0, scheduled, None))()
             self._report()
         self._epoch, self._calls_in_epoch = epoch, 0
 
@@ -77,15 +79,30 @@ class StageLoop:
         started = time.perf_counter()
         self._requests.difference_update(step.finished, step.preempted)
         self._requests.update(request.id for request in step.new)
-        output = self._worker.start(step, steps.to_scheduler_output(step))
-        if self._sender is None:
+        is_waited_for = step.is_window and self._worker.branches is not None
+        if is_waited_for and self._sender is not None:
+            self._sender.submit(int).result()
+        output = self._start(step)
+        if self._sender is None or is_waited_for:
             self._pass_on(output, arrived, size, started)
         else:
             self._sender.submit(self._pass_on, output, arrived, size, started)
 
-    def _pass_on(
-        self, output: Callable[[], Step | Result | None], arrived: float, size: int, started: float
-    ) -> None:
+    def _start(self, step: Step) -> Output:
+        def start(step: Step) -> Output:
+            return self._worker.start(step, steps.to_scheduler_output(step))
+
+        branches = self._worker.branches
+        return branches.run(step, start) if branches else start(step)
+
+    def _draft_ahead(self) -> None:
+        branches = self._worker.branches
+        while branches and branches.model and not self._node.has_frame():
+            if (suggestion := branches.suggest()) is None:
+                return
+            self._send(Drafted(suggestion), self._stage)
+
+    def _pass_on(self, output: Output, arrived: float, size: int, started: float) -> None:
         try:
             message, done = output(), time.perf_counter()
             if message is not None:
@@ -148,6 +165,7 @@ class StageLoop:
         self._memory, self._reported_at = usage.peak_memory(), time.perf_counter()
         report = Report("", self._device, len(self._requests), *self._memory)
         report.block_bytes = self._room.block_bytes
+        report.drafts_ahead = bool(self._worker.branches and self._worker.branches.model)
         self._send(report, self._stage)
 
     def _send(self, message: messages.Message, stage: int) -> None:

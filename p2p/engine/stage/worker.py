@@ -15,8 +15,9 @@ from vllm.v1.worker.worker_base import CompilationTimes, WorkerWrapperBase
 
 from p2p.engine import steps
 from p2p.engine.compat import patches, reasoning, verify
-from p2p.engine.compat.sampled import RingPPHandler
+from p2p.engine.compat.sampled import RingPPHandler, anchor
 from p2p.engine.compat.worker import has_attention, use_transport
+from p2p.engine.speculation.branches import Branches
 from p2p.engine.speculation.drafter import Drafter
 from p2p.engine.stage.handoff import HostCopy, RingTransport, SharedTransport
 from p2p.machine.priority import only_when_idle
@@ -42,6 +43,7 @@ class StageWorker:
         self._shares_device = shares_device
         self._free_after_turn = 0
         self._drafter: Drafter | None = None
+        self.branches: Branches | None = None
         if config.parallel_config.tensor_parallel_size == 1:
             self.transport = RingTransport(self.asynchronous)
         else:
@@ -135,11 +137,14 @@ class StageWorker:
         self._handler.warm_up()
         if self.runner.speculator is not None:
             verify.verify_by_sampling()
+            verify.draft_with_the_models_noise(self.runner.speculator)
         self.transport.warming_up = True
         times = self._wrapper.compile_or_warm_up_model()
         self.transport.warming_up = False
         if self.runner.speculator is not None:
             self._drafter = Drafter(self.runner, self.asynchronous)
+            if self.config.parallel_config.tensor_parallel_size == 1:  # Siblings only run steps.
+                self.branches = Branches(self._drafter.model)
         return times
 
     def set_reasoning(self, *token_ids: list[int]) -> None:
@@ -150,6 +155,8 @@ class StageWorker:
         """Launch a step. The function returned waits for the device, and gives what to send on."""
         is_last = self.rank == self.stages - 1
         self._handler.put(step.sampled, step.drafts, self.runner.req_states)
+        if step.anchors:
+            anchor(self.runner, step.anchors, step.drafts)
         if not step.num_tokens:
             self._wrapper.execute_model(scheduled)
             return lambda: None if is_last else step

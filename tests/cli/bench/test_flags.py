@@ -43,7 +43,7 @@ def refusal(tmp_path, monkeypatch, capsys):
         ("--cores 1000", "--cores is 1000, but this machine has"),
         ("--baselines stok", "'stok' is not a baseline here. Give none, or alone, lockstep"),
         ("--emulate-gpus 12 --baselines stock", "Give none, or lockstep."),
-        ("--emulate-gpus 12 --speculate ngram", "cannot speculate"),
+        ("--emulate-gpus 12 --draft-model M", "cannot run a drafter"),
         ("--model ./missing", "./missing is not a folder"),
         ("--targets speed", "'speed' is not a target. There are: distance"),
         ("--targets --rtt 50", "Leave out --rtt"),

@@ -78,11 +78,12 @@ def test_targets_share_their_cases(project):
 
 
 def test_every_target_has_rows_and_emulated_ones_say_so(project, smol, monkeypatch):
-    monkeypatch.setattr(targets, "LARGE_MODEL", str(smol))
+    for name in ("MEDIUM_MODEL", "LARGE_MODEL"):
+        monkeypatch.setattr(targets, name, str(smol))
     rows = [pair for group in project.groups(targets.NAMES) for pair in group]
     assert tuple(dict.fromkeys(name for name, _ in rows)) == targets.NAMES
     emulated = [row for _, row in rows if any(case.system.emulation for case in row.cases)]
-    assert len(emulated) == 4
+    assert len(emulated) == 5
     assert all("emulated" in row.title and "emulated" in row.cases[0].name for row in emulated)
 
 
@@ -94,7 +95,7 @@ def test_baselines_get_the_rings_engine_options_but_not_its_speculation(smol):
     assert (len(cases), len(others)) == (10, 4)
     for other in others:
         assert (other.settings.dtype, other.settings.max_num_seqs) == ("float32", 512)
-        assert (other.settings.speculate, other.settings.activations) == (None, "exact")
+        assert (other.settings.speculate, other.settings.activations) == ("off", "exact")
 
 
 def test_one_process_has_the_cores_of_the_first_stage():
