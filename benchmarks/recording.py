@@ -11,7 +11,6 @@ from pathlib import Path
 import msgspec
 
 from p2p.cli.bench import prompts
-from p2p.cli.bench.isolation import isolate
 from p2p.planning.drafting import CANDIDATES
 from p2p.planning.tree import Node, Tree
 
@@ -65,7 +64,6 @@ class Replay:
 
 
 def record(model: str, drafter: str, tokens: int, file: Path) -> None:
-    isolate()
     import torch
     from transformers import AutoModelForCausalLM, AutoTokenizer
 

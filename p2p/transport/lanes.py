@@ -49,6 +49,8 @@ class Lanes:
     def deal(self, size: int, now: float) -> tuple[int, list[tuple[int, int]]]:
         """How many pieces a frame is cut into; and in order, each lane with a piece for it."""
         lanes, is_lossy = self._lanes[: self.wanted], now < self._lossy_until
+        if self._rtt_s < MIN_RTT_S:
+            lanes = lanes[:1]
         count = min(1 + size // self._burst_bytes, len(lanes))
         if is_lossy:
             # Behind a queue small pieces gain nothing, and a large one can land on a slow lane.

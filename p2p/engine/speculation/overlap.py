@@ -137,7 +137,9 @@ class OverlappingScheduler(DraftingScheduler):
         lookup = self._lookups[stream.request.request_id]
         self._grow(stream.tree.root, zip(draft, itertools.count(matched)))
         for other in lookup.others(draft[0], CANDIDATES - 1, _MAX_LOOKUP_TOKENS):
-            self._grow(stream.tree.root, zip(other, itertools.chain([0], itertools.count(2))))
+            self._grow(
+                stream.tree.root, zip(other, itertools.chain([0], itertools.count(2)), strict=False)
+            )
 
     def _grow(self, node: Node, drafts: Iterable[tuple[int, int]]) -> None:
         """Each is a token and its level."""

@@ -4,6 +4,7 @@ import hmac
 import itertools
 import logging
 import os
+import random
 import re
 import secrets
 import socket
@@ -38,6 +39,8 @@ log = logging.getLogger(__name__)
 _REMEMBERED = 1024  # members
 _CHANGES_SHOWN = 30
 _STATUS_EVERY_S = 2  # at least
+
+_PORTS = range(20000, 32768)
 
 
 class LeaderNode(PoolNode):
@@ -226,6 +229,9 @@ class LeaderNode(PoolNode):
 
 
 def _free_port() -> int:
-    with socket.socket(type=socket.SOCK_DGRAM) as probe:
-        probe.bind(("", 0))
-        return int(probe.getsockname()[1])
+    """Below those that the kernel hands out, which another program could get between two runs."""
+    for port in random.sample(_PORTS, 100):
+        with suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as probe:
+            probe.bind(("", port))
+            return port
+    raise P2PError(f"no UDP port from {_PORTS[0]} to {_PORTS[-1]} is free. Set IROH_PORT.")
