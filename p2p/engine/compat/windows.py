@@ -3,14 +3,7 @@
 from typing import Any
 
 from vllm.sampling_params import SamplingParams
-from vllm.v1.core.single_type_kv_cache_manager import (
-    ChunkedLocalAttentionManager,
-    FullAttentionManager,
-    SlidingWindowManager,
-)
 from vllm.v1.request import Request
-
-_BY_POSITION = FullAttentionManager, SlidingWindowManager, ChunkedLocalAttentionManager
 
 # The sampler keeps a state for these, or gives more than a token.
 STATEFUL = (
@@ -22,16 +15,15 @@ _DEFAULTS = SamplingParams()
 
 
 def suit(scheduler: Any) -> bool:
-    """A head reads the hidden states of its last step, and a recurrent state cannot go back."""
+    """A head does not: it reads the hidden states of its last step."""
     config = scheduler.vllm_config
     speculation = config.speculative_config
-    managers = scheduler.kv_cache_manager.coordinator.single_type_managers
     return bool(
         speculation.method in ("ngram", "draft_model")
         and speculation.rejection_sample_method == "standard"
         and speculation.draft_sample_method == "greedy"
         and not (config.model_config.logits_processors or config.watermark_config)
-        and all(type(manager) in _BY_POSITION for manager in managers)
+        and scheduler.kv_is_by_position
     )
 
 

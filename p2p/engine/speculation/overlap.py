@@ -23,6 +23,7 @@ from p2p.protocol.messages import Anchor, Suggestion
 
 _MAX_LOOKUP_TOKENS = 128
 _DRAFTER_ROOM_TOKENS = 32  # of KV cache, beyond a window
+_FAR_PLACES, _LIKELY = 3, 0.75
 _SPARE_BLOCKS = 4  # for each running request
 # A server takes in new requests this often while it waits for drafts.
 _MAX_WAIT_S = 0.02
@@ -91,7 +92,7 @@ class OverlappingScheduler(DraftingScheduler):
             return self._take_window(stream, output)
         outputs = super().update_from_output(scheduled, output)
         if self._ready and self._has_room and self._lengths().at(LONGEST_MATCH * self._looks_up):
-            for request in [each for each in self._ready.values() if windows.suit_request(each)]:
+            for request in [each for each in self._ready.values() if self._gains(each)]:
                 self._begin(request)
         return outputs
 
@@ -114,6 +115,14 @@ class OverlappingScheduler(DraftingScheduler):
             and self._unused_blocks >= _SPARE_BLOCKS * running
             and (self._looks_up or executor.ring.reports[-1].drafts_ahead)
         )
+
+    def _gains(self, request: Request) -> bool:
+        """A window costs a little more than a step. Close by, only likely drafts repay that."""
+        if self._looks_up and self._costs.places < _FAR_PLACES:
+            level = self._levels.get(request.request_id, 0)
+            if self._odds.chance(level) < _LIKELY:
+                return False
+        return windows.suit_request(request)
 
     def _begin(self, request: Request) -> None:
         id_ = request.request_id
@@ -160,7 +169,8 @@ class OverlappingScheduler(DraftingScheduler):
             tree = stream.tree
             if not tree.is_stalled:
                 continue
-            if self._has_room or tree.settled < tree.root.position:
+            goes_on = self._has_room and (tree.in_flight or self._gains(stream.request))
+            if goes_on or tree.settled < tree.root.position:
                 window = tree.choose(self._costs, len(self.running), time.perf_counter())
                 assert window is not None
                 return stream, window

@@ -96,13 +96,13 @@ class DraftingScheduler(RingScheduler):
     def _look_up(self, request: Request) -> list[int]:
         assert self._plan is not None
         draft, matched = self._find(request, self.num_spec_tokens)
-        self._levels[request.request_id] = matched
         return draft[: self._plan.at(matched)]
 
     def _find(self, request: Request, most: int) -> tuple[list[int], int]:
         id_ = request.request_id
         lookup = self._lookups.get(id_) or self._lookups.setdefault(id_, Lookup())
         draft, matched = lookup.draft(request.all_token_ids, most)
+        self._levels[id_] = matched
         return draft if matched >= self._shortest_match else [], matched
 
     def _lengths(self) -> DraftLengths:
