@@ -116,6 +116,12 @@ def lossy_rate(rounds: int) -> Verdict:
     return [rate * 8 / 100e6 for rate in rates], f"{number(statistics.median(rates) / 1e6)} MB/s"
 
 
+def share_left_to_tcp(rounds: int) -> Verdict:
+    pairs = link.rates_beside_tcp(0.1, 20e6, 0.001, rounds)
+    ours, tcp = (number(statistics.median(each) / 1e6) for each in zip(*pairs, strict=True))
+    return [b / (a + b) for a, b in pairs], f"{tcp} beside the link's {ours} MB/s"
+
+
 def loopback_rate(rounds: int) -> Verdict:
     pairs = link.rates_against_before(rounds)
     now, before = (number(statistics.median(each) / 1e6) for each in zip(*pairs, strict=True))

@@ -15,6 +15,7 @@ from typing import Any
 import psutil
 
 from benchmarks import others
+from p2p.cli.bench.forwarder import address
 from p2p.cli.bench.network import Network
 from p2p.errors import P2PError
 
@@ -99,6 +100,14 @@ def lossy_rates(rtt_s: float, bits_per_s: float, loss: float, rounds: int) -> li
     with _running_ring(2, rtt_s=rtt_s, bits_per_s=bits_per_s, loss=loss) as ring:
         frames = _frames(rtt_s, bits_per_s)
         return [ring.ask("bulk", *frames, LOSSY_BULK_S) for _ in range(1 + rounds)][1:]
+
+
+def rates_beside_tcp(
+    rtt_s: float, bits_per_s: float, loss: float, rounds: int
+) -> list[list[float]]:
+    with _running_ring(2, rtt_s=rtt_s, bits_per_s=bits_per_s, loss=loss) as ring:
+        order = "beside_tcp", *_frames(rtt_s, bits_per_s), LOSSY_BULK_S, address(1)
+        return [ring.ask(*order) for _ in range(1 + rounds)][1:]
 
 
 def rates_against_before(rounds: int) -> list[tuple[float, float]]:

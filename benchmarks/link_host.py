@@ -12,6 +12,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -58,6 +59,15 @@ class Sender:
             return TIME.unpack(tcp.recv(TIME.size, socket.MSG_WAITALL))[0]
 
         return _rate(tcp.sendall, arrival, size, most, seconds)
+
+    def beside_tcp(self, size: int, most: int, seconds: float, address: str) -> list[float]:
+        """The link's rate and a CUBIC connection's, at once."""
+        self.tcp(size, most, 0, address)
+        assert self._tcp is not None
+        self._tcp.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"cubic")
+        with ThreadPoolExecutor() as threads:
+            theirs = threads.submit(self.tcp, size, most, seconds, address)
+            return [self.bulk(size, most, seconds), theirs.result()]
 
     def status(self) -> dict[str, Any]:
         return asdict(self._mesh.status(1))

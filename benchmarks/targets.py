@@ -221,7 +221,11 @@ class Targets:
 
     def lossy(self) -> list[Row]:
         title = "A link at 100 ms, 0.1% loss, 100 Mbit/s: share of the line"
-        return [Row(title, 0.7, partial(judges.lossy_rate, self._rounds))]
+        full = "The same at 20 Mbit/s, which it fills: the share left to a TCP connection"
+        return [
+            Row(title, 0.7, partial(judges.lossy_rate, self._rounds)),
+            Row(full, 0.1, partial(judges.share_left_to_tcp, self._rounds)),
+        ]
 
     def loopback(self) -> list[Row]:
         title = "A link with no delay or cap, against before"

@@ -38,19 +38,21 @@ def adopted_config(seat: Seat, assignment: Assignment, setup: Setup) -> VllmConf
         if name in setup.limits:
             os.environ[name] = str(setup.limits[name])
     options = adopt(seat.settings.engine_options, setup.options)
-    speculation = drafting.adopt(assignment.speculation, setup.draft_tokens)
+    speculation = drafting.adopt(assignment.speculation, setup.draft_tokens, setup.drafts_by_mtp)
     return stage_config(seat, assignment, options, speculation)
 
 
 def scheduler_config(seat: Seat, assignment: Assignment) -> VllmConfig:
-    """Unless told otherwise a ring looks up drafts, if that is exact and costs it no memory."""
+    """Unless told otherwise a ring speculates, if that is exact and costs it little memory."""
     settings = seat.settings
     configure = partial(stage_config, seat, assignment, settings.engine_options)
     on_ring = len(assignment.split) > 1
     if on_ring and assignment.speculation is None and settings.speculate is None:
-        with suppress(ValueError, NotImplementedError):  # vLLM's way to refuse a combination
-            if _speculates_freely(config := configure(drafting.by_default(settings.draft_tokens))):
-                return config
+        for speculation in drafting.by_default(settings.draft_tokens, assignment.has_draft_head):
+            with suppress(ValueError, NotImplementedError):  # vLLM's way to refuse a combination
+                if _speculates_freely(config := configure(speculation)):
+                    return config
+                break
     return configure(assignment.speculation)
 
 

@@ -5,6 +5,8 @@ import socket
 from collections.abc import Sequence
 from functools import partial
 
+import msgspec
+
 from p2p.errors import P2PError
 from p2p.node import exits
 from p2p.node.fork_server import ForkServer
@@ -74,7 +76,8 @@ class FixedNode(Node):
 
     def _assigned(self, stage: int, assignment: Assignment) -> None:
         if stage == 0:  # The scheduler reads the model's config and tokenizer from the same folder.
-            self._post(SCHEDULER, assignment)
+            has_head = bool(self._state.plan and self._state.plan.stages[-1].has_draft_head)
+            self._post(SCHEDULER, msgspec.structs.replace(assignment, has_draft_head=has_head))
 
     def _tick(self) -> None:
         for worker in list(self._workers.values()):

@@ -66,6 +66,7 @@ class Holding(Seat):
             options=options.matched(self.settings.engine_options) | self._draft_model.to_match,
             shares_device=self.share.stages_on_gpu > 1,
             digest=source.digest(),
+            has_draft_head=source.has_draft_head,
             as_shard=self._offer(source.as_shard) if source.as_shard else None,
         )
 

@@ -34,7 +34,10 @@ class FixedPlanner:
                 f"the new stage's shard is of the cut {split}, but rank 0 runs {self._split}."
             )
         self._split = split
-        return tuple(map(Stage, nodes, split, (offer.shares_device for offer in offers)))
+        return tuple(
+            Stage(node, layers, offer.shares_device, has_draft_head=offer.has_draft_head)
+            for node, layers, offer in zip(nodes, split, offers, strict=True)
+        )
 
 
 def comparable_config(config: Mapping[str, Any], renumbered: bool) -> dict[str, str]:

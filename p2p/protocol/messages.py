@@ -70,6 +70,7 @@ class Offer(Wire):
     shares_device: bool
     digest: str | None = None  # a closer fingerprint, where the stage can give one
     as_shard: "Offer | None" = None  # the same, if its name rightly calls it a prime-vllm shard
+    has_draft_head: bool = False
 
 
 class Hello(Wire, tag=1):
@@ -85,6 +86,7 @@ class Stage(Wire):
     # In a pool: which of the node's devices, and its room for KV cache.
     device: Count = 0
     kv_bytes: Bytes = 0
+    has_draft_head: bool = False  # on fixed ranks: the model's own, among this stage's weights
 
 
 Stages = tuple[Stage, ...]
@@ -120,6 +122,7 @@ class Assignment(Wire, tag=3):
     # In a pool, a worker takes all before it for one stage, and all after it for another.
     hold: Hold | None = None
     settings: dict[str, Any] = msgspec.field(default_factory=dict)  # that differ from its node's
+    has_draft_head: bool = False  # for the scheduler: the last stage's
 
 
 class Setup(Wire):
@@ -128,6 +131,7 @@ class Setup(Wire):
     options: dict[str, Scalar]
     draft_tokens: Annotated[int, msgspec.Meta(ge=0, le=MAX_DRAFT_TOKENS)] = 0
     limits: dict[str, Count] = msgspec.field(default_factory=dict)  # see options.LIMITS
+    drafts_by_mtp: bool = False
 
 
 class Call(Wire, tag=4):

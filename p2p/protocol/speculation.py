@@ -17,6 +17,7 @@ _SHORTHANDS = {
 _OPTIONS = ("speculative_config", *_SHORTHANDS)
 _TABLE = "num_speculative_tokens_per_batch_size"
 _DEFAULT_TOKENS = {"ngram": 16, None: 12, "draft_model": 12, "eagle": 4, "eagle3": 4}
+_DEFAULT_HEAD_TOKENS = 8
 # Each changes a step's shape on the last stage, after the others have run it.
 _ONE_STAGE_ONLY = ("enable_adaptive_verification", "prefill_context_kv_only")
 # The tokens that a device verifies in about the time of one.
@@ -65,8 +66,13 @@ def asked_for(
     return config
 
 
-def by_default(tokens: int | None) -> Speculation:
-    return {"method": "ngram", "num_speculative_tokens": tokens or _DEFAULT_TOKENS["ngram"]}
+def by_default(tokens: int | None, has_head: bool) -> list[Speculation]:
+    """What to try, best first. A head is run again on its own drafts, and lookups get as many."""
+    methods = [("mtp", _DEFAULT_HEAD_TOKENS), ("mtp", None)] * has_head
+    return [
+        {"method": method} | ({"num_speculative_tokens": tokens or most} if tokens or most else {})
+        for method, most in [*methods, ("ngram", _DEFAULT_TOKENS["ngram"])]
+    ]
 
 
 def _default_tokens(config: Speculation) -> int | None:
@@ -89,11 +95,13 @@ def to_match(config: Speculation | None, drafter: str | None) -> dict[str, str]:
     return {"speculative_config (--draft-model)": json.dumps(shared, sort_keys=True)}
 
 
-def adopt(own: Speculation | None, draft_tokens: int) -> Speculation | None:
+def adopt(own: Speculation | None, draft_tokens: int, by_mtp: bool = False) -> Speculation | None:
     """A follower's config, given the most drafts that rank 0 will send."""
     if not draft_tokens:
         return None
-    return (own or {"method": "ngram"}) | {"num_speculative_tokens": draft_tokens}
+    return (own or {"method": "mtp" if by_mtp else "ngram"}) | {
+        "num_speculative_tokens": draft_tokens
+    }
 
 
 def may_be_a_head(config: Speculation | None) -> bool:

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from p2p.errors import P2PError
@@ -55,6 +55,15 @@ class Layout:
     def within_layer(self, tensor: Tensor) -> str:
         """The name of a layer's tensor, after the layer's number."""
         return tensor.name.removeprefix(self.prefix).partition(".")[2]
+
+
+def has_draft_head(names: Iterable[str], num_layers: int) -> bool:
+    """Many copies of a model have lost the MTP head that their config still names."""
+    past_the_last = f"layers.{num_layers}."
+    return any(
+        _DRAFT_HEAD.search(name) or (past_the_last in name and not _OTHER_SENSE.search(name))
+        for name in names
+    )
 
 
 def find_layout(tensors: Sequence[Tensor], config: Config, model: str) -> Layout:

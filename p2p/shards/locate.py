@@ -17,6 +17,7 @@ from p2p.shards.checkpoint import Checkpoint, read_checkpoint
 from p2p.shards.config import Config, read_config
 from p2p.shards.files import disk_errors
 from p2p.shards.headers import Tensor, encode_header
+from p2p.shards.layout import has_draft_head
 from p2p.shards.manifest import MANIFEST, Manifest, find_manifest, read_record
 from p2p.shards.naming import open_store
 from p2p.shards.plan import Split, check_split, default_split, layers_of, split_text
@@ -46,6 +47,7 @@ class StageSource:
     revision: str | None = None  # the commit of the model that was cut, not of a shard's repo
     fingerprint: str  # the same for a model, its copies and its shards
     layers_fingerprint: str | None = None  # of a renumbered shard's own layers
+    has_draft_head: bool = False
     # The same files as a prime-vllm shard, where only the name says so. The stages then compare.
     as_shard: "StageSource | None" = None
     _digest: Callable[[], str | None] = field(repr=False, compare=False)
@@ -109,6 +111,7 @@ def locate(
         split=default_split(layout, config, checkpoint.dtype, world_size),
         revision=store.revision,
         fingerprint=checkpoint.fingerprint,
+        has_draft_head=has_draft_head((t.name for t in layout.last), config.num_layers),
         as_shard=as_renumbered(*named) if named else None,
         _digest=lambda: checkpoint.digest,
         _prepare=partial(_prepare_whole, checkpoint, rank, cache),
@@ -133,6 +136,7 @@ def _shard(store: Store, manifest: Manifest, cache: Cache) -> StageSource:
         checkpoint_dtype=config.dtype or manifest.dtype,
         revision=manifest.revision,
         fingerprint=manifest.fingerprint,
+        has_draft_head=has_draft_head(manifest.tensors, config.num_layers),
         _digest=lambda: manifest.digest,
         _prepare=partial(_prepare_shard, store, manifest, cache),
     )

@@ -179,13 +179,13 @@ class Link:
             self._broken(error)
 
     def _take_lane(self, connection: iroh.Connection) -> None:
-        if len(self._added_in) >= 2 * MAX_LANES:
+        if len(self._added_in) >= MAX_LANES:
             return connection.close(0, b"")
         self._added_in.append(connection)
         self._read(connection, is_added=True)
 
     async def _widen(self, endpoint: iroh.Endpoint) -> None:
-        lanes, calls_left = self._lanes, 2 * MAX_LANES
+        lanes, calls_left = self._lanes, MAX_LANES
         calling: set[asyncio.Task[None]] = set()
 
         async def add_lane() -> None:

@@ -23,6 +23,7 @@ class Ring:
     prompts: tuple[str, ...] = ()
     max_tokens: int = 3
     one_gpu: bool = False
+    overlaps: bool = False
 
     def run(self):
         """A report from each stage, in rank order."""

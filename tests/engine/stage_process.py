@@ -18,6 +18,7 @@ from p2p.engine.leader.generator import Generator  # noqa: F401
 from p2p.engine.stage.loop import StageLoop
 from p2p.engine.stage.worker import StageWorker
 from p2p.machine import devices
+from p2p.planning.overlap import WindowCosts
 from p2p.settings import Settings
 
 
@@ -29,6 +30,7 @@ def run(ring, folder):
     environment._stage_cache = lambda *_: ring.cache
     environment.preload = lambda: None
     devices.share_out = lambda *_: [devices.Share(None, stages if ring.one_gpu else 1)] * stages
+    WindowCosts.have_room_for = lambda *_: ring.overlaps
     place = {"rank": 0}
 
     def build_on_the_gpu(weights, count, options, *more):

@@ -27,7 +27,8 @@ from vllm.v1.worker.gpu_worker import Worker
 
 import p2p.engine
 from p2p.engine import steps
-from p2p.engine.compat import kv_groups, patches, sampled
+from p2p.engine.compat import kv_groups, patches, sampled, windows
+from p2p.engine.compat.draft_model import DraftPasses
 from p2p.engine.compat.sampled import RingPPHandler
 from p2p.engine.leader import executor as executor_
 from p2p.engine.leader.executor import RingExecutor
@@ -129,6 +130,16 @@ SEAMS = [
         "AutoRegressiveSpeculator._multi_step_decode",
         "_decode",
     ),
+    (
+        "v1/core/sched/scheduler.py",
+        "Scheduler.schedule",
+        "_get_new_block_ids_to_zero allocate_slots",
+    ),
+    (
+        f"{SPECULATION}/standalone_ar/speculator.py",
+        "StandaloneARSpeculator._decode",
+        "sample_draft",
+    ),
     ("config/vllm.py", "VllmConfig", "max_concurrent_batches max_in_flight_tokens"),
     ("v1/engine/core.py", "EngineCore.__init__", "max_concurrent_batches scheduler"),
     ("v1/engine/core.py", "EngineCore.step_with_batch_queue", "should_schedule"),
@@ -205,13 +216,25 @@ def test_no_private_name_of_vllms_is_used_outside_compat():
     assert foreign_names(others) == {"_actions", "_option_string_actions"}  # which are argparse's
 
 
+def test_each_sampling_value_is_known_to_keep_a_state_or_not():
+    """Windows of a request overlap only if the sampler would not notice."""
+    stateless = """n temperature watermarking top_p top_k min_p seed stop stop_token_ids ignore_eos
+        max_tokens min_tokens prompt_logprobs prompt_logprob_token_ids prompt_logprob_start
+        flat_logprobs detokenize skip_special_tokens spaces_between_special_tokens output_kind
+        include_stop_str_in_output stream_interval skip_clone output_text_buffer_length logit_bias
+        allowed_token_ids skip_reading_prefix_cache repetition_detection
+        routed_experts_prompt_start"""
+    public = {name for name in vllm.SamplingParams.__struct_fields__ if name[0] != "_"}
+    assert public == words(stateless) | set(windows.STATEFUL)
+
+
 def test_a_draft_model_reads_of_a_batch_only_what_a_catching_up_piece_has():
     path = f"{SPECULATION}/standalone_ar/speculator.py"
     propose = definition(path, "StandaloneARSpeculator.propose")
     code = ast.unparse(propose) + ast.unparse(definition(path, "prepare_prefill_inputs"))
-    given = set(re.findall(r"(\w+)=", inspect.getsource(drafter.Drafter._catch_up)))
+    given = set(re.findall(r"(\w+)=", inspect.getsource(DraftPasses._read)))
     assert set(re.findall(r"input_batch\.(\w+)", code)) - given == set()
-    assert propose.args.args[1 + drafter._NUM_REJECTED].arg == "num_rejected"
+    assert propose.args.args[2 + drafter._NUM_SAMPLED].arg == "num_sampled"
 
 
 def test_drafts_are_verified_with_the_arguments_that_the_verifier_expects():

@@ -158,6 +158,15 @@ def test_speculating_stages_warm_up_alone_and_hold_the_same_state(llama, cache):
 
 
 @pytest.mark.slow
+def test_a_draft_model_grows_trees_between_steps(llama, cache):
+    options = EAGER | {"speculative_config": {"model": str(llama), "num_speculative_tokens": 2}}
+    ring = Ring(llama, (3, 3), cache, options, prompts=PROMPTS[:1], max_tokens=12, overlaps=True)
+    first, last = ring.run()
+    assert first["tokens"] == greedy(llama, PROMPTS[:1], 12)
+    assert "Drafted" in {kind for kind, _ in last["sent"]}
+
+
+@pytest.mark.slow
 def test_a_vision_model_with_sliding_windows_runs_as_its_text_model(tmp_path, cache):
     from transformers import AutoModelForCausalLM, Gemma3Config, Gemma3ForConditionalGeneration
 

@@ -39,11 +39,14 @@ def overlap_at_random(rng, room, windows):
     Overlap.send = send
 
 
-def run(generator, prompts, lengths, room=0, at_once=3):
+def run(generator, prompts, lengths, room=0, looks_up=False, at_once=3):
     """Each length is drawn from `lengths`, and holds for a few steps."""
     rng, upcoming, cached, windows = random.Random(0), [], [], Counter()
     overlap_at_random(rng, room, windows)
-    generator.engine.engine_core.engine_core.scheduler._priced = None
+    scheduler = generator.engine.engine_core.engine_core.scheduler
+    scheduler._priced = None
+    if not scheduler._looks_up:  # beside a model
+        scheduler._shortest_match = 2 if looks_up else 99
 
     def next_length(_self, _level):
         if not upcoming:

@@ -12,7 +12,7 @@ import pytest
 
 from p2p.cli.bench.network import Network
 from tests.pipeline.test_load import SCHEMA, WORDS
-from tests.support import heads, reference
+from tests.support import checkpoints, heads, reference
 from tests.support.ranks import EXACT, Ranks
 
 # Among so few tokens, text repeats itself often enough for lookups to be right now and then.
@@ -112,7 +112,7 @@ def by_model(tmp_path_factory, model):
         "drafting": (mixed_rows(), [0, 1, 3, 8, 8]),
         "seeded": (seeded_rows(), [4]),
         "seeded trees": (seeded_rows(), [4], 1),
-        "overlapping": (mixed_rows(), [4], 0.9),
+        "overlapping": (mixed_rows(), [4], 0.9, True),
         "next turn": (greedy_rows(), [0]),
     }
     settings = {"model": model("llama"), "draft_model": str(model("llama"))}
@@ -209,7 +209,7 @@ def test_a_draft_model_that_slept_reads_what_it_missed_even_in_the_prefix_cache(
 )
 def test_a_head_drafts_on_the_last_stage(method, target, stages, tmp_path, model):
     config = {"method": method, "num_speculative_tokens": 3}
-    if target is None:
+    if target is None:  # A model's own head needs no flag.
         whole = heads.build_with_mtp(tmp_path / "model")
         with Ranks(tmp_path) as ranks:
             given = ranks.shard(whole, "--num-shards", stages)
@@ -217,10 +217,11 @@ def test_a_head_drafts_on_the_last_stage(method, target, stages, tmp_path, model
         whole = given = model(target)
         config["model"] = heads.build_eagle(method, tmp_path / "head")
     rows = greedy_rows(8, 20)
-    settings = {"model": given, "engine_args": {"speculative_config": config}}
-    job = run_jobs(tmp_path, stages, settings, {"heads": (rows, [0, 1, 3, 3])})["heads"]
-    assert job["drafted"] > 50
-    assert_greedy_as_unsplit(job, whole, rows)
+    settings = {"model": given, "engine_args": {"speculative_config": config} if target else {}}
+    jobs = {"alone": (rows, [0, 1, 3, 3]), "with lookups": (rows, [0, 1, 3, 3], 0, True)}
+    for job in run_jobs(tmp_path, stages, settings, jobs).values():
+        assert job["drafted"] > 50
+        assert_greedy_as_unsplit(job, whole, rows)
 
 
 @pytest.mark.slow
@@ -303,6 +304,18 @@ def test_a_far_ring_drafts_with_no_flag(ranks, model):
         ranks.start(*common, "--rank", 1, prefix=network.prefix(1)).succeeds()
         assert int(re.search(r"speculation: (\d+) of", first.succeeds().log)[1]) > 10
     assert ranks.results()[0]["token_ids"] == reference.greedy(model("smol"), code, 48)
+
+
+@pytest.mark.slow
+def test_a_copy_that_has_lost_its_mtp_head_runs_with_no_flag(ranks, tmp_path):
+    whole = checkpoints.build("qwen2", tmp_path / "model")
+    expected = reference.greedy(whole, "the rain", 8)
+    config = json.loads((whole / "config.json").read_text())
+    config |= {"architectures": ["MiMoForCausalLM"], "num_nextn_predict_layers": 1}
+    (whole / "config.json").write_text(json.dumps(config))
+    files = ranks.files([{"prompt": "the rain", "max_tokens": 8}])
+    ranks.start("--model", whole, "--stages", 2, *EXACT, *files).succeeds()
+    assert ranks.results()[0]["token_ids"] == expected
 
 
 def test_a_rank_that_was_not_given_the_draft_model_is_named_before_any_weights_load(ranks, model):

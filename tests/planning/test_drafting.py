@@ -59,6 +59,12 @@ def test_a_lookup_forgets_what_lies_beyond_its_window(monkeypatch):
     assert finder.draft([*range(8), 0, 20, 21, 22, 1], 2) == ([], 0)
 
 
+def test_other_continuations_come_commonest_first():
+    finder = Lookup()
+    [taken], _ = finder.draft([1, 5, 1, 6, 0, 1, 6, 2, 1, 7, 1], 1)
+    assert (taken, finder.others(taken, 2, 2)) == (7, [[6, 2], [5, 1]])
+
+
 @pytest.mark.parametrize("chance", [0.3, 0.6, 0.9])
 def test_the_odds_follow_what_was_accepted(chance):
     assert trained(chance).chance(0) == pytest.approx(chance, abs=0.08)

@@ -98,7 +98,8 @@ class RingExecutor(Executor):
         self._pace_anew()
         limits = {name: int(os.environ[name]) for name in options.LIMITS if name in os.environ}
         shared = model_wide(config, settings.engine_options)
-        self.calls.ask("configure", (shared, config.num_speculative_tokens, limits))
+        by_mtp = bool(config.speculative_config and config.speculative_config.method == "mtp")
+        self.calls.ask("configure", (shared, config.num_speculative_tokens, limits, by_mtp))
         self._scheduled: SchedulerOutput | None = None
         self.max_in_flight = self.preemptions = self._steps_sent = 0
         self._in_flight: deque[_Sent] = deque()

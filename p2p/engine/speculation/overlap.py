@@ -91,7 +91,7 @@ class OverlappingScheduler(DraftingScheduler):
         if (stream := getattr(scheduled, "stream", None)) is not None:
             return self._take_window(stream, output)
         outputs = super().update_from_output(scheduled, output)
-        if self._ready and self._has_room and self._lengths().at(LONGEST_MATCH * self._looks_up):
+        if self._ready and self._has_room and self._drafts_pay:
             for request in [each for each in self._ready.values() if self._gains(each)]:
                 self._begin(request)
         return outputs
@@ -116,6 +116,11 @@ class OverlappingScheduler(DraftingScheduler):
             and (self._looks_up or executor.ring.reports[-1].drafts_ahead)
         )
 
+    @property
+    def _drafts_pay(self) -> bool:
+        odds, level = (self._odds, LONGEST_MATCH) if self._looks_up else (self._model_odds, 0)
+        return self._lengths(odds).at(level) > 0
+
     def _gains(self, request: Request) -> bool:
         """A window costs a little more than a step. Close by, only likely drafts repay that."""
         if self._looks_up and self._costs.places < _FAR_PLACES:
@@ -132,12 +137,9 @@ class OverlappingScheduler(DraftingScheduler):
         del self._ready[id_]
         self._anchored.discard(id_)
         drafts, request.spec_token_ids = request.spec_token_ids, []
-        if self._looks_up:
-            return self._look_ahead(stream)
-        node = tree.root
-        for token in drafts:
-            node = node.child(token)
+        for node in tree.root.down(drafts).since(tree.root.position + 1):
             node.chance = MODEL_PRIOR[0]
+        self._look_ahead(stream)
 
     def _look_ahead(self, stream: _Stream) -> None:
         draft, matched = self._find(stream.request, _MAX_LOOKUP_TOKENS)
@@ -248,8 +250,7 @@ class OverlappingScheduler(DraftingScheduler):
         outputs = self.record(scheduled, gain)
         if gain.req_ids and stream.is_running:
             self._results += 1
-            if self._looks_up:
-                self._look_ahead(stream)
+            self._look_ahead(stream)
         for suggestion in output.suggestions:
             self._take(suggestion)
         return outputs
@@ -261,4 +262,5 @@ class OverlappingScheduler(DraftingScheduler):
         if stream.tree.origin.position < suggestion.after <= root.position:
             node = root.back_to(suggestion.after).down(suggestion.path)
             for token, chance in suggestion.tokens.items():
-                node.child(token).chance = chance
+                child = node.child(token)
+                child.chance = chance if child.kind is None else max(chance, child.chance)
