@@ -44,11 +44,13 @@ def adopted_config(seat: Seat, assignment: Assignment, setup: Setup) -> VllmConf
 
 def scheduler_config(seat: Seat, assignment: Assignment) -> VllmConfig:
     """Unless told otherwise a ring speculates, if that is exact and costs it little memory."""
-    settings = seat.settings
-    configure = partial(stage_config, seat, assignment, settings.engine_options)
+    settings, options = seat.settings, seat.settings.engine_options
+    configure = partial(stage_config, seat, assignment, options)
     on_ring = len(assignment.split) > 1
     if on_ring and assignment.speculation is None and settings.speculate is None:
-        for speculation in drafting.by_default(settings.draft_tokens, assignment.has_draft_head):
+        for speculation in drafting.by_default(
+            options, settings.draft_tokens, assignment.has_draft_head
+        ):
             with suppress(ValueError, NotImplementedError):  # vLLM's way to refuse a combination
                 if _speculates_freely(config := configure(speculation)):
                     return config

@@ -26,16 +26,17 @@ _DEFAULTS = {
 _MAX_SOCKET_FOLDER_BYTES = 70  # a Unix socket's path has 107, and vLLM's names take 37
 
 # Warnings that every run would print and no user can act on: the logger, and the text.
-_NOISE = {
-    "vllm.config.scheduler": "Using custom scheduler class",
+_NOISE = [
+    ("vllm.config.scheduler", "Using custom scheduler class"),
     # For every drafter on a CPU.
-    "vllm.config.vllm": "Inductor compilation was disabled",
-    "torch.utils.cpp_extension": "No CUDA runtime is found",
+    ("vllm.config.vllm", "Inductor compilation was disabled"),
+    ("vllm.config.vllm", "based on the speculative decoding settings. This may lead"),
+    ("torch.utils.cpp_extension", "No CUDA runtime is found"),
     # Once for each tensor, whenever --dtype is not the checkpoint's.
-    "vllm.model_executor.models.utils": "Attempted to load weight %s with dtype",
+    ("vllm.model_executor.models.utils", "Attempted to load weight %s with dtype"),
     # The engine's whole state, after a failure that has its own message.
-    "vllm.logging_utils.dump_input": "",
-}
+    ("vllm.logging_utils.dump_input", ""),
+]
 
 
 def prepare(rank: int, split: tuple[int, ...], log_level: str | None) -> None:
@@ -71,7 +72,7 @@ def is_debug() -> bool:
 def prepare_worker() -> None:
     """The part that a worker's process does not inherit from its stage's."""
     if not is_debug():
-        for name, text in _NOISE.items():
+        for name, text in _NOISE:
             logging.getLogger(name).addFilter(partial(_lacks, text))
         warnings.filterwarnings("ignore", "`torch.distributed.all_gather_into_tensor` is deprec")
     # Full collections take seconds of vLLM's import and find next to nothing.

@@ -17,7 +17,7 @@ _SHORTHANDS = {
 _OPTIONS = ("speculative_config", *_SHORTHANDS)
 _TABLE = "num_speculative_tokens_per_batch_size"
 _DEFAULT_TOKENS = {"ngram": 16, None: 12, "draft_model": 12, "eagle": 4, "eagle3": 4}
-_DEFAULT_HEAD_TOKENS = 8
+_HEAD_TOKENS = 8
 # Each changes a step's shape on the last stage, after the others have run it.
 _ONE_STAGE_ONLY = ("enable_adaptive_verification", "prefill_context_kv_only")
 # The tokens that a device verifies in about the time of one.
@@ -66,13 +66,21 @@ def asked_for(
     return config
 
 
-def by_default(tokens: int | None, has_head: bool) -> list[Speculation]:
+def by_default(options: Mapping[str, Any], tokens: int | None, has_head: bool) -> list[Speculation]:
     """What to try, best first. A head is run again on its own drafts, and lookups get as many."""
-    methods = [("mtp", _DEFAULT_HEAD_TOKENS), ("mtp", None)] * has_head
-    return [
-        {"method": method} | ({"num_speculative_tokens": tokens or most} if tokens or most else {})
-        for method, most in [*methods, ("ngram", _DEFAULT_TOKENS["ngram"])]
-    ]
+    limits = (options.get(name) for name in ("max_num_batched_tokens", "max_model_len"))
+    # vLLM warms up on several drafts of full length.
+    room = min((limit // 8 for limit in limits if type(limit) is int and limit > 0), default=99)
+    head, lookup = (tokens or min(most, room) for most in (_HEAD_TOKENS, _DEFAULT_TOKENS["ngram"]))
+    tried: list[Speculation] = [{"method": "ngram", "num_speculative_tokens": lookup}]
+    if has_head:
+        tried[:0] = {"method": "mtp", "num_speculative_tokens": head}, {"method": "mtp"}
+    return tried if room else []
+
+
+def max_logits(max_num_seqs: int) -> int:
+    """The rows of a step, drafts included. vLLM sets memory aside for one a request."""
+    return max(max_num_seqs, _FREE_TOKENS)
 
 
 def _default_tokens(config: Speculation) -> int | None:

@@ -140,6 +140,7 @@ SEAMS = [
         "StandaloneARSpeculator._decode",
         "sample_draft",
     ),
+    ("v1/worker/gpu/warmup.py", "_warmup_kernels", "_cap_num_warmup_reqs"),
     ("config/vllm.py", "VllmConfig", "max_concurrent_batches max_in_flight_tokens"),
     ("v1/engine/core.py", "EngineCore.__init__", "max_concurrent_batches scheduler"),
     ("v1/engine/core.py", "EngineCore.step_with_batch_queue", "should_schedule"),

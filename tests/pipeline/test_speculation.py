@@ -98,7 +98,7 @@ def by_lookup(tmp_path_factory, model):
         "overlapping": (mixed_rows(), [4], 0.9),
         "next turn": (greedy_rows(), [0]),
     }
-    settings = {"model": model("llama"), "layers": [1, 2, 3]}
+    settings = {"model": model("llama"), "draft_tokens": 16, "layers": [1, 2, 3]}
     return run_jobs(tmp_path_factory.mktemp("lookup"), 3, settings, jobs)
 
 

@@ -7,6 +7,7 @@ import pytest
 from p2p.errors import P2PError
 from p2p.node.draft_model import find_draft_model
 from p2p.protocol import speculation
+from p2p.protocol.speculation import by_default
 from p2p.settings import Settings
 
 
@@ -88,3 +89,17 @@ def test_ranks_agree_on_a_draft_model_by_its_config_and_only_the_last_needs_weig
         found("bare", config, last=True)
     with pytest.raises(P2PError, match=r"the draft model: .*config.json"):
         found("broken", "{")
+
+
+@pytest.mark.parametrize(
+    "options, has_head, tried",
+    [
+        ({}, False, [("ngram", 16)]),
+        ({"max_model_len": -1}, True, [("mtp", 8), ("mtp", None), ("ngram", 16)]),
+        ({"max_num_batched_tokens": 16}, False, [("ngram", 2)]),
+        ({"max_model_len": 7}, True, []),
+    ],
+)
+def test_the_default_is_a_models_own_head_or_lookups_that_fit_a_step(options, has_head, tried):
+    configs = by_default(options, None, has_head)
+    assert [(each["method"], each.get("num_speculative_tokens")) for each in configs] == tried

@@ -5,11 +5,12 @@ from typing import Any
 from vllm.config import VllmConfig
 from vllm.distributed import parallel_state
 from vllm.v1.worker import gpu_worker
-from vllm.v1.worker.gpu import model_runner
+from vllm.v1.worker.gpu import model_runner, warmup
 
 from p2p.engine.compat.kv_groups import group_layers
 from p2p.engine.compat.sampled import RingPPHandler
 from p2p.planning.pacing import max_depth, max_prompt_tokens_in_flight
+from p2p.protocol.speculation import max_logits
 
 
 class StageGroup:
@@ -67,6 +68,19 @@ def make_worker_a_stage(stage: int, stages: int) -> None:
     gpu_worker.init_distributed_environment = init_world
     gpu_worker.ensure_model_parallel_initialized = init_groups
     model_runner.PPHandler = RingPPHandler
+
+
+def warm_up_on_few_drafts(config: VllmConfig) -> None:
+    """vLLM would give every request a whole draft, whose logits can take gigabytes."""
+    fitting = warmup._cap_num_warmup_reqs
+    most = max_logits(config.scheduler_config.max_num_seqs) // (1 + config.num_speculative_tokens)
+
+    def few(runner: Any, requests: int, tokens_each: int) -> int:
+        return int(
+            fitting(runner, min(requests, most) if tokens_each > 1 else requests, tokens_each)
+        )
+
+    warmup._cap_num_warmup_reqs = few
 
 
 def allow_stages_of_different_sizes() -> None:

@@ -16,6 +16,7 @@ from p2p.engine.leader.executor import RingExecutor
 from p2p.planning.cost import Load
 from p2p.planning.pacing import max_prompt_tokens_in_flight
 from p2p.protocol.messages import Sampled
+from p2p.protocol.speculation import max_logits
 
 # vLLM passes over a request whose `next_decode_eligible_step` is ahead. A decoding request has this
 # there until its turn comes.
@@ -37,6 +38,7 @@ class RingScheduler(SchedulerBase):
         super().__init__(*args, **kwargs)
         self._token_budget = self.max_num_scheduled_tokens
         self._max_prompt_tokens = max_prompt_tokens_in_flight(self._token_budget)
+        self._max_logits = max_logits(self.scheduler_config.max_num_seqs)
         self._tokens_each = 1.0
         self._begun: dict[str, Request] = {}  # part of whose prompt has left
         self._ready: dict[str, Request] = {}  # whose last token is back, the longest wait first
@@ -66,6 +68,8 @@ class RingScheduler(SchedulerBase):
         decodes = len(chosen)
         for request in chosen:
             request.next_decode_eligible_step = 0
+            if request.spec_token_ids:
+                del request.spec_token_ids[max(self._max_logits - decodes, 0) :]
             decodes += len(request.spec_token_ids)
         if chosen:
             self._tokens_each += (decodes / len(chosen) - self._tokens_each) / pace.depth

@@ -135,6 +135,8 @@ class StageWorker:
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
         self._handler.warm_up()
+        if self.config.speculative_config is not None:
+            patches.warm_up_on_few_drafts(self.config)
         if self.runner.speculator is not None:
             verify.verify_by_sampling()
             verify.draft_with_the_models_noise(self.runner.speculator)
