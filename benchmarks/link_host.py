@@ -50,10 +50,7 @@ class Sender:
         return _rate(lambda frame: self._mesh.send(1, frame), self._arrival, size, most, seconds)
 
     def tcp(self, size: int, most: int, seconds: float, address: str) -> float:
-        if self._tcp is None:
-            self._tcp = socket.create_connection((address, TCP_PORT))
-            self._tcp.sendall(TIME.pack(size))
-        tcp = self._tcp
+        tcp = self._connection(size, address)
 
         def arrival() -> float:
             return TIME.unpack(tcp.recv(TIME.size, socket.MSG_WAITALL))[0]
@@ -62,15 +59,20 @@ class Sender:
 
     def beside_tcp(self, size: int, most: int, seconds: float, address: str) -> list[float]:
         """The link's rate and a CUBIC connection's, at once."""
-        self.tcp(size, most, 0, address)
-        assert self._tcp is not None
-        self._tcp.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"cubic")
+        tcp = self._connection(size, address)
+        tcp.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"cubic")
         with ThreadPoolExecutor() as threads:
             theirs = threads.submit(self.tcp, size, most, seconds, address)
             return [self.bulk(size, most, seconds), theirs.result()]
 
     def status(self) -> dict[str, Any]:
         return asdict(self._mesh.status(1))
+
+    def _connection(self, size: int, address: str) -> socket.socket:
+        if self._tcp is None:
+            self._tcp = socket.create_connection((address, TCP_PORT))
+            self._tcp.sendall(TIME.pack(size))
+        return self._tcp
 
     def _arrival(self) -> float:
         if (answer := self._inbox.get(timeout=PATIENCE_S)) is None:

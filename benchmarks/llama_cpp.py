@@ -48,7 +48,7 @@ def measure(file: Path, tokenizer: Tokenizer, order: Order, threads: int) -> Run
     flags = {"-npp": prompt, "-ntg": tokens - 1, "-npl": requests, "-t": threads, "-tb": threads}
     flags["-c"] = requests * max(prompt + tokens, 256)
     printed = others.run(
-        *(others.LLAMA_CPP / "bin/llama-batched-bench", "-m", file, "--output-format", "jsonl"),
+        *(others.llama_cpp_program(), "-m", file, "--output-format", "jsonl"),
         *(str(word) for pair in flags.items() for word in pair),
     )
     [times] = (json.loads(line) for line in printed.splitlines() if line.startswith(b"{"))

@@ -1,6 +1,7 @@
 """What targets are measured against, each fetched at its first use: a release, and llama.cpp."""
 
 import os
+import shutil
 import subprocess
 import sys
 from dataclasses import replace
@@ -51,7 +52,12 @@ def llama_cpp(alone: System, cores: int) -> System:
     return replace(alone, name=f"llama.cpp on {cores}", cores=cores, driver=driver)
 
 
+def llama_cpp_program() -> Path:
+    """The user's own build if there is one, since conda-forge's uses no AVX."""
+    return Path(shutil.which("llama-batched-bench") or LLAMA_CPP / "bin/llama-batched-bench")
+
+
 def fetch_llama_cpp() -> None:
-    if not (LLAMA_CPP / "bin/llama-batched-bench").exists():
+    if not llama_cpp_program().exists():
         channel = "--override-channels", "-c", "conda-forge"
         run("micromamba", "create", "-y", "-p", LLAMA_CPP, *channel, "llama.cpp=9222=cpu*")

@@ -156,7 +156,9 @@ class Settings(BaseModel):
     load_timeout: float = RECOVERY("SECONDS", "the same for loading or compiling", 3600, gt=0)
     drain_timeout: float = RECOVERY("SECONDS", "for running requests, after Ctrl-C", 30, ge=0)
 
-    speculate: Literal["ngram", "off"] | None = SPECULATION("HOW", "ngram, or off")
+    speculate: Literal["ngram", "off"] | None = SPECULATION(
+        "HOW", "ngram, or off; a ring speculates unless told"
+    )
     draft_model: str | None = SPECULATION("MODEL", "a small model that drafts", min_length=1)
     draft_tokens: int | None = SPECULATION("N", "the most in a trip", ge=1, le=MAX_DRAFT_TOKENS)
 

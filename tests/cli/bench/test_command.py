@@ -57,15 +57,17 @@ def test_a_ring_and_its_baselines_do_the_same_work_over_the_same_link(ranks, tin
     command.succeeds()
 
     found = cases(ranks)
-    linked = ["ring of 2", "ring of 2, lockstep", "stock vLLM PP"]
+    linked = ["ring of 2", "ring of 2, lockstep", "ring of 2, no drafts", "stock vLLM PP"]
     assert list(found) == [*linked, "one process", "Transformers"]
     runs = [run for case in found.values() for run in case["runs"]]
-    assert len(runs) == 10
+    assert len(runs) == 12
     assert len({(run["answers"], run["prompt_tokens"]) for run in runs}) == 1
-    assert {(run["tokens"], run["trips"]) for run in runs} == {(20, 20)}
+    assert {run["tokens"] for run in runs} == {20}
+    for name in linked[2:]:
+        assert {run["trips"] for run in found[name]["runs"]} == {20}
+        assert found[name]["figures"]["token_s"]["least"] > 0.04
     for name in linked:
         assert found[name]["cut"] == [4, 2]
-        assert found[name]["figures"]["token_s"]["least"] > 0.04
         # Had the prefix cache kept the prompts, they would not have crossed the link again.
         assert found[name]["figures"]["bytes_per_token"]["least"] > 128 * 4
         assert f"| {name} " in command.printed
