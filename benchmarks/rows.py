@@ -1,7 +1,6 @@
 """Measures rows of a table of targets, in groups that share their systems and their rounds."""
 
 import itertools
-import logging
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
@@ -10,8 +9,7 @@ from p2p.cli.bench.lab import Lab
 from p2p.cli.bench.report import Outcome, Report, outcome_row
 from p2p.cli.bench.runs import Spread
 from p2p.errors import P2PError
-
-log = logging.getLogger(__name__)
+from p2p.logs import log
 
 Verdict = tuple[Iterable[float], str]  # the figure in each round, and a note
 

@@ -110,7 +110,8 @@ class Predicted(cost.CostModel):
         total = requests * self.load.prompt_tokens
         sizes = np.ceil(total / np.unique(np.ceil(total / np.array(_PROMPT_PIECES))))
         seconds = self.prompts_s(total, sizes, max_depth(len(self.stages)))
-        return _Phase(seconds.min(), self._limit(sizes[seconds.argmin()], 0, seconds.min()))
+        least_s = float(seconds.min())
+        return _Phase(least_s, self._limit(sizes[seconds.argmin()], 0, least_s))
 
     def _round(self, requests: int, joining: float) -> _Phase:
         """Every running request gains a token. `joining` is the share that brings its prompt."""
