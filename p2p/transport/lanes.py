@@ -19,6 +19,7 @@ LOSSY_S = 60  # after a loss
 # More loss than this is taken for a full link, whose queue is too short to show.
 MAX_LOSS = 0.03
 _LOSS_BYTES = 1e6  # over which it is averaged
+_WARY_TRIPS = 20  # after a queue, in which only the smallest frames go twice
 _MIN_LOSSY_PIECE_BYTES = 3 * PACKET_BYTES  # A piece costs each end as much as many packets do.
 
 
@@ -35,7 +36,7 @@ class Lanes:
         self.wanted = self._least = count
         self._lanes = [_Lane() for _ in range(count)]
         self._rtt_s, self._burst_bytes = 0.0, PACKET_BYTES
-        self._lossy_until = self._steady_until = 0.0
+        self._lossy_until = self._steady_until = self._wary_until = 0.0
         self._is_full = self._was_short = False
         self._sent_bytes = self._lost_bytes = 0.0
 
@@ -66,7 +67,8 @@ class Lanes:
 
         soonest = [(done_at(lane), number) for number, lane in enumerate(lanes)]
         heapq.heapify(soonest)
-        may_double = is_lossy and not self._is_full and size <= MAX_DOUBLED_BYTES
+        most = _MIN_LOSSY_PIECE_BYTES if now < self._wary_until else MAX_DOUBLED_BYTES
+        may_double = is_lossy and not self._is_full and size <= most
         dealt = []
         for piece in range(count):
             at, first = heapq.heappop(soonest)
@@ -109,13 +111,16 @@ class Lanes:
         # A loss shows a round trip after the queue that caused it.
         was_full = self._is_full
         self._is_full = loses_much or delay_s > 1.15 * self._rtt_s + 0.005
+        if self._is_full:
+            self._wary_until = now + _WARY_TRIPS * self._rtt_s
         if lost and not (self._is_full or was_full) and self._rtt_s > MIN_RTT_S and self._least > 1:
             self._lossy_until = now + LOSSY_S
         if now < self._steady_until:
             return
         wanted = self.wanted
         if self._is_full or now >= self._lossy_until:
-            self.wanted = max(wanted * 3 // 4, self._least)
+            # Gently, as a queue takes several round trips to drain.
+            self.wanted = max(wanted * 7 // 8, self._least)
         elif self._was_short and wanted <= len(self._lanes):
             self.wanted = min(wanted * 3 // 2, MAX_LANES)
         self._was_short = False

@@ -46,7 +46,7 @@ class Played:
 def test_loss_with_no_queue_brings_more_connections_and_a_queue_takes_them_away():
     played = Played().run(30, 2_000_000, loss=0.001)
     assert played.lanes.wanted == MAX_LANES
-    assert played.run(30, 2_000_000, loss=0.001, queue_s=0.05).lanes.wanted == 4
+    assert played.run(45, 2_000_000, loss=0.001, queue_s=0.05).lanes.wanted == 4
 
 
 @pytest.mark.parametrize(
@@ -69,6 +69,9 @@ def test_a_small_frame_goes_twice_only_for_a_while_after_a_loss_on_a_far_link_wi
     assert played.run(3, 5000, loss=0.01).copies(5000) == 2
     assert played.copies(MAX_DOUBLED_BYTES + 1) == 1
     assert played.run(10, 5000, queue_s=0.05).copies(5000) == 1
+    assert played.run(2, 5000).copies(2000) == 2
+    assert played.copies(50_000) == 1
+    assert played.run(30, 5000).copies(50_000) == 2
     assert played.run(int(LOSSY_S / RTT_S), 5000).copies(5000) == 1
     assert Played(rtt_s=0.001).run(3, 5000, loss=0.01).copies(5000) == 1
 
