@@ -36,6 +36,7 @@ def test_many_requests_on_a_narrow_link_go_at_its_rate():
     speed = emulated(requests=1024, rtt_ms=100, mbit_s=100)
     assert 0.9 < speed.tokens_per_s / (100e6 / 8 / 10240) < 1
     assert speed.limit == "the link's bandwidth"
+    assert type(speed.tokens_per_s) is type(speed.ttft_ms) is float  # as JSON needs
 
 
 def test_one_request_on_one_gpu_goes_at_the_pace_of_reading_the_weights():
