@@ -18,7 +18,7 @@ from vllm.model_executor.models.utils import PPMissingLayer
 
 from p2p.cpu.attention import Batch, PagedAttention, likes_of
 from p2p.cpu.layers import is_plain_linear
-from p2p.cpu.linear import Panels
+from p2p.cpu.linear import OwnProduct
 from p2p.cpu.native.decoder import run_layers
 from p2p.cpu.native.threads import threads_for
 
@@ -106,16 +106,17 @@ def _shape(layer: Any) -> tuple[Any, ...] | None:
     norms = parts.get("input_layernorm"), parts.get("post_attention_layernorm")
     attention = getattr(parts.get("self_attn.attn"), "impl", None)
     if not (
-        all(is_plain_linear(p) and isinstance(p.cpu_linear, Panels) for p in products)
+        all(is_plain_linear(p) and isinstance(p.cpu_linear, OwnProduct) for p in products)
+        and len({p.cpu_linear.code is None for p in products}) == 1
         and all(isinstance(norm, RMSNorm) for norm in norms)
         and type(parts.get("mlp.act_fn.act", parts.get("mlp.act_fn"))) is SiluAndMul
         and isinstance(attention, PagedAttention)
         and attention.is_plain
-        and len({weight.dtype for weight in layer.parameters()}) == 1
+        and len({weight.dtype for weight in layer.parameters() if weight.numel()}) == 1
         and not any(p._forward_hooks or p._forward_pre_hooks for p in list(parts.values())[1:])
     ):
         return None
-    sizes = [(p.cpu_linear.inputs, p.cpu_linear.outputs) for p in products]
+    sizes = [(p.cpu_linear.inputs, p.cpu_linear.outputs, p.cpu_linear.code) for p in products]
     return *sizes, attention.rule[:3], layer.input_layernorm.variance_epsilon
 
 
@@ -127,6 +128,7 @@ class Stretch:
         self._addresses = np.array([_addresses(layer) for layer in layers], np.int64)
         self._first_cache = None
         qkv, output, gate_up, down = (layers[0].get_submodule(p).cpu_linear for p in _PRODUCTS)
+        self._codes = qkv.code, output.code, gate_up.code, down.code
         self._dtype, self._width, self._inner = qkv.dtype, qkv.inputs, down.inputs
         self._room = qkv.inputs, max(qkv.outputs, gate_up.outputs), max(output.inputs, down.inputs)
         self._epsilon = float(layers[0].input_layernorm.variance_epsilon)
@@ -166,6 +168,7 @@ class Stretch:
             (threads_for(max(rows, 8) * self._width * self._inner), impl.threads(batch)),
             likes_of(self._dtype, impl.head_size),
             self._addresses[start:stop],
+            self._codes,
             (rows, self._width, self._inner),
             self._epsilon,
             impl.locate(attention.kv_cache),

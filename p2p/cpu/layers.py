@@ -25,6 +25,7 @@ from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 from p2p.cpu.attention import PagedAttention
 from p2p.cpu.native import elementwise
 from p2p.cpu.native.jit import LIKE
+from p2p.cpu.quantized import PackedLinear
 
 Forward = Callable[..., Any]
 
@@ -50,7 +51,7 @@ def _inherits(module: Any, method: str, *bases: type) -> bool:
 def is_plain_linear(layer: Any) -> bool:
     return (
         _inherits(layer, "forward", ColumnParallelLinear, RowParallelLinear, ReplicatedLinear)
-        and type(layer.quant_method) is UnquantizedLinearMethod
+        and type(layer.quant_method) in (UnquantizedLinearMethod, PackedLinear)
         and layer.tp_size == 1
         and not layer.skip_bias_add
     )

@@ -9,13 +9,12 @@ import torch
 from p2p.cpu.memory import Arena
 from p2p.cpu.native.jit import LIKE, has_feature
 from p2p.cpu.native.matmul import PANEL, multiply
+from p2p.cpu.native.packed import Code
 from p2p.cpu.native.simd import IS_AVX2
 from p2p.cpu.native.threads import threads_for
 
 # Called as vLLM calls a layer's `cpu_linear`: with the input, the unused weight and the bias.
 Product = Callable[[torch.Tensor, Any, torch.Tensor | None], torch.Tensor]
-
-_arena = Arena()
 
 
 def pack_layer(layer: Any, remove_weight: bool) -> None:
@@ -42,18 +41,25 @@ def choose_packing(weight: torch.Tensor) -> Callable[[torch.Tensor], Product]:
     return pack_widened
 
 
-class Panels:
-    """The product by our own kernel."""
+def pack_without_growing(weight: torch.Tensor) -> Product:
+    """For experts, which are most of their model's memory."""
+    if (packing := choose_packing(weight)) is pack_widened:
+        return lambda x, _, bias: torch.nn.functional.linear(x, weight, bias)
+    return packing(weight)
 
-    def __init__(self, weight: torch.Tensor) -> None:
-        (self.outputs, self.inputs), self.dtype = weight.shape, weight.dtype
-        word = weight.dtype if IS_AVX2 else torch.int32
-        source = weight.contiguous().view(word)
-        if self.outputs % PANEL:
-            source = torch.nn.functional.pad(source, (0, 0, 0, -self.outputs % PANEL))
-        words = source.shape[1]
-        self.panels = _arena.take(source.nbytes).view(word).view(-1, words, PANEL)
-        self.panels.copy_(source.view(-1, PANEL, words).transpose(1, 2))
+
+class OwnProduct:
+    """The product by one of our kernels."""
+
+    outputs: int
+    inputs: int
+    dtype: torch.dtype
+    panels: torch.Tensor
+    code: Code | None = None  # of quantized weights
+    take = Arena().take
+
+    def multiply(self, *arguments: object) -> None:
+        multiply(*arguments)
 
     def __call__(self, x: torch.Tensor, _: Any, bias: torch.Tensor | None) -> torch.Tensor:
         shape, inputs, outputs, dtype = x.shape, self.inputs, self.outputs, self.dtype
@@ -63,7 +69,7 @@ class Panels:
         x, out = x.contiguous(), torch.empty(*shape[:-1], outputs, dtype=dtype)
         bias = None if bias is None else bias.to(dtype).contiguous()
         rows = x.numel() // inputs
-        multiply(
+        self.multiply(
             threads_for(max(rows, 8) * inputs * outputs),  # few rows wait for memory
             LIKE[dtype],
             x.data_ptr(),
@@ -75,6 +81,18 @@ class Panels:
             inputs,
         )
         return out
+
+
+class Panels(OwnProduct):
+    def __init__(self, weight: torch.Tensor) -> None:
+        (self.outputs, self.inputs), self.dtype = weight.shape, weight.dtype
+        word = weight.dtype if IS_AVX2 else torch.int32
+        source = weight.contiguous().view(word)
+        if self.outputs % PANEL:
+            source = torch.nn.functional.pad(source, (0, 0, 0, -self.outputs % PANEL))
+        words = source.shape[1]
+        self.panels = self.take(source.nbytes).view(word).view(-1, words, PANEL)
+        self.panels.copy_(source.view(-1, PANEL, words).transpose(1, 2))
 
 
 def pack_for_torch(weight: torch.Tensor) -> Product:

@@ -22,8 +22,21 @@ _LOOKED_UP_OPS = (
     "silu_and_mul",
 )
 
+# vLLM's names for the methods that `quantized` takes over, and their configs' classes.
+_QUANTIZATIONS = "awq auto_awq gptq auto_gptq fp8 compressed-tensors mxfp4 gpt_oss_mxfp4".split()  # noqa: SIM905
+_ANY_TYPE = "auto_awq:AutoAWQConfig auto_gptq:AutoGPTQConfig fp8:Fp8Config mxfp4:Mxfp4Config"
+
 
 class PortableCpuPlatform(CpuPlatform):
+    @classmethod
+    def verify_quantization(cls, quant: str) -> None:
+        """vLLM calls this before it holds the model's type against those of a GPU's kernels."""
+        from p2p.cpu.runner.registry import swap
+
+        method = "vllm.model_executor.layers.quantization.{}.get_supported_act_dtypes.__func__"
+        types = [torch.float32, torch.bfloat16, torch.float16]
+        swap({method.format(config): lambda _: types for config in _ANY_TYPE.split()})
+
     @classmethod
     def import_kernels(cls) -> None:
         """The wheel's kernels are all for CUDA."""
@@ -69,8 +82,10 @@ class PortableCpuPlatform(CpuPlatform):
     def get_attn_backend_cls(
         cls, selected_backend: Any, attn_selector_config: Any, num_heads: int | None = None
     ) -> str:
-        if attn_selector_config.use_mla or attn_selector_config.use_sparse:
-            raise P2PError("this model's latent or sparse attention needs a GPU.")
+        if attn_selector_config.use_sparse:
+            raise P2PError("sparse attention needs a GPU.")
+        if attn_selector_config.use_mla:
+            return "p2p.cpu.latent.LatentBackend"
         return "p2p.cpu.attention.PagedBackend"
 
     @classmethod
@@ -97,10 +112,10 @@ class PortableCpuPlatform(CpuPlatform):
 
 def _refuse_what_needs_a_gpu(vllm_config: "VllmConfig") -> None:
     model = vllm_config.model_config
-    if model is not None and model.quantization is not None:
+    if model is not None and model.quantization not in (None, *_QUANTIZATIONS):
         raise P2PError(
-            f"{model.model} is quantized ({model.quantization}), which needs a GPU. "
-            "Use the unquantized model on this machine."
+            f"this model's quantization ({model.quantization}) needs a GPU. A CPU runs AWQ, GPTQ, "
+            "FP8, compressed-tensors and MXFP4."
         )
     cache_dtype = vllm_config.cache_config.cache_dtype
     if cache_dtype not in ("auto", "bfloat16", "float16"):

@@ -5,7 +5,7 @@ import torch
 
 from p2p.cpu.attention import Batch, PagedAttention
 from p2p.cpu.decoder import Stretch
-from p2p.cpu.linear import Panels
+from p2p.cpu.linear import OwnProduct
 from p2p.cpu.native import elementwise
 from p2p.cpu.native.jit import LIKE
 from p2p.cpu.runner.logits import apply_top_k_top_p
@@ -21,7 +21,7 @@ def load_kernels(model: torch.nn.Module, dtype: torch.dtype, samples: bool) -> N
     elementwise.gate(like, 0, 0, 0, 0, 0.0, 0.0)
     elementwise.rotate(like, 0, 0, 0, 0, 0, 0, 0, 0)
     for module in model.modules():
-        if isinstance(product := getattr(module, "cpu_linear", None), Panels):
+        if isinstance(product := getattr(module, "cpu_linear", None), OwnProduct):
             product(torch.empty(0, product.inputs, dtype=product.dtype), None, None)
         if isinstance(attention := getattr(module, "impl", None), PagedAttention):
             module.kv_cache[:2].zero_()  # a virtual machine can take milliseconds over a new page

@@ -11,7 +11,7 @@ from vllm.utils.torch_utils import set_random_seed, startup_omp_num_threads
 from vllm.v1.worker import cpu_worker, gpu_worker
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
-from p2p.cpu import decoder, experts, layers, linear, mamba, memory, warmup
+from p2p.cpu import decoder, delta, latent, layers, linear, mamba, memory, quantized, warmup
 from p2p.cpu.runner.registry import swap
 from p2p.cpu.runner.sampling import divide_while_picking
 
@@ -20,8 +20,9 @@ _DEFAULT_CACHE_BYTES = 4 << 30
 _SWAPS = {
     "vllm.model_executor.layers.utils:dispatch_cpu_unquantized_gemm": linear.pack_layer,
     "vllm.v1.worker.utils:_allocate_kv_cache_buffer": memory.untouched_zeros,
-    "vllm._cpu_ops:cpu_prepack_moe_weight": experts.keep_unpacked,
-    "vllm._cpu_ops:cpu_fused_moe": experts.run_experts,
+    **quantized.SWAPS,
+    **latent.SWAPS,
+    **delta.SWAPS,
     "vllm.model_executor.layers.mamba.ops.cpu.causal_conv1d:causal_conv1d_update_cpu": (
         mamba.convolve_step
     ),

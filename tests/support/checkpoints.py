@@ -1,6 +1,7 @@
 """Tiny random checkpoints of each model family, the same on every run."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -113,9 +114,9 @@ def build(kind, folder) -> Path:
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(0)
         model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
-        _randomize(model)
+        randomize(model)
     model.save_pretrained(folder)
-    _save_tokenizer(folder)
+    save_tokenizer(folder)
     if kind == "llama-tied-head":
         tensors = {name: t.clone() for name, t in load_file(folder / "model.safetensors").items()}
         tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
@@ -123,30 +124,35 @@ def build(kind, folder) -> Path:
     return folder
 
 
-def _randomize(model):
+def randomize(model):
     """Weights under which every layer and the whole context move the output.
 
     The stock initialisation gives near-equal logits, and often repeats one token.
     """
-    gemma = model.config.model_type == "gemma3_text"  # its norms multiply by 1 + weight
-    for name, weight in model.named_parameters():
-        if "embed_tokens" in name or "lm_head" in name:
+    ends = model.get_input_embeddings(), model.get_output_embeddings()
+    gemma = "gemma" in model.config.model_type  # it scales its embeddings up
+    for name, weight in model.state_dict().items():
+        is_norm = re.search(r"norm|\bln_", name) and name.endswith("weight")
+        rest = 0.0 if is_norm and weight.any() else 1.0  # some norms multiply by 1 + weight
+        if not weight.is_floating_point():
+            continue
+        if any(end is not None and weight.data_ptr() == end.weight.data_ptr() for end in ends):
             weight.normal_(std=0.2 if gemma else 0.3)
             # Faint special tokens never win, so that answers run to their full length.
             weight[: len(SPECIAL_TOKENS)] *= 0.1
-        elif name == "model.norm.weight":
+        elif is_norm and not re.search(r"\.\d+\.", name):
             # Mixed signs stop a tied head from favouring the token that came in.
-            weight.normal_().sub_(1.0 if gemma else 0.0)
-        elif gemma and "post_attention" in name:
+            weight.normal_().sub_(rest)
+        elif is_norm and gemma and "post_attention" in name:
             # At full strength, normalised attention drowns the token in the context's average.
-            weight.normal_(mean=-0.5, std=0.1)
-        elif "norm" in name:
+            weight.normal_(mean=0.5 - rest, std=0.1)
+        elif is_norm or name.endswith("bias"):
             weight.add_(weight.clone().normal_(std=0.1))
         elif weight.dim() > 1:
             weight.normal_(std=1.3 * weight.shape[-1] ** -0.5)
 
 
-def _save_tokenizer(folder):
+def save_tokenizer(folder):
     """Byte-level BPE with merges of ASCII letters alone: any other character spans tokens."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
     from transformers import PreTrainedTokenizerFast

@@ -21,7 +21,7 @@ IS_AVX2 = has_feature("avx2") and has_feature("fma") and not has_feature("avx512
 _I32 = ir.IntType(32)
 FLOATS = ir.VectorType(ir.FloatType(), LANES)
 _HALVES = ir.VectorType(ir.HalfType(), LANES)
-_WORDS = ir.VectorType(_I32, LANES)
+WORDS = ir.VectorType(_I32, LANES)
 SHORTS = ir.VectorType(ir.IntType(16), LANES)
 
 
@@ -45,7 +45,7 @@ class _VectorModel(models.PrimitiveModel):
         super().__init__(manager, numba_type, FLOATS)
 
 
-_VECTOR = _Vector()
+VECTOR = _Vector()
 
 
 def call(builder: Any, name: str, returns: Any, *args: Any) -> Any:
@@ -56,7 +56,7 @@ def call(builder: Any, name: str, returns: Any, *args: Any) -> Any:
 
 
 def _words(value: int) -> Any:
-    return ir.Constant(_WORDS, [value] * LANES)
+    return ir.Constant(WORDS, [value] * LANES)
 
 
 def repeat(builder: Any, value: Any) -> Any:
@@ -66,12 +66,12 @@ def repeat(builder: Any, value: Any) -> Any:
 
 def _lanes_below(builder: Any, count: Any) -> Any:
     limit = repeat(builder, builder.trunc(count, _I32))
-    return builder.icmp_signed("<", ir.Constant(_WORDS, list(range(LANES))), limit)
+    return builder.icmp_signed("<", ir.Constant(WORDS, list(range(LANES))), limit)
 
 
 def widen(builder: Any, stored: Any, dtype: Any) -> Any:
     if dtype == types.uint16:
-        return builder.bitcast(builder.shl(builder.zext(stored, _WORDS), _words(16)), FLOATS)
+        return builder.bitcast(builder.shl(builder.zext(stored, WORDS), _words(16)), FLOATS)
     if dtype == types.int16:
         return builder.fpext(builder.bitcast(stored, _HALVES), FLOATS)
     return stored
@@ -82,7 +82,7 @@ def _narrow(builder: Any, value: Any, dtype: Any) -> Any:
         rounded = call(builder, "llvm.x86.avx512bf16.cvtneps2bf16.512", _BFLOATS, value)
         return builder.bitcast(rounded, SHORTS)
     if dtype == types.uint16:  # to nearest, ties to even
-        bits = builder.bitcast(value, _WORDS)
+        bits = builder.bitcast(value, WORDS)
         odd = builder.and_(builder.lshr(bits, _words(16)), _words(1))
         rounded = builder.add(bits, builder.add(odd, _words(0x7FFF)))
         bits = builder.select(builder.fcmp_unordered("uno", value, value), _words(-1), rounded)
@@ -171,7 +171,7 @@ def load(typing: Any, memory: Any, index: Any, count: Any) -> Any:
                 builder.store(_load_part(builder, address, stored, name, args[2]), result)
         return widen(builder, builder.load(result), memory.dtype)
 
-    return _VECTOR(memory, types.int64, types.int64), emit
+    return VECTOR(memory, types.int64, types.int64), emit
 
 
 @intrinsic
@@ -188,7 +188,7 @@ def store(typing: Any, memory: Any, index: Any, count: Any, value: Any) -> Any:
             with part:
                 _store_part(builder, address, stored, name, args[2])
 
-    return types.void(memory, types.int64, types.int64, _VECTOR), emit
+    return types.void(memory, types.int64, types.int64, VECTOR), emit
 
 
 def emit_prefetch(builder: Any, address: Any) -> None:
@@ -209,9 +209,9 @@ def prefetch(typing: Any, memory: Any, index: Any) -> Any:
 @intrinsic
 def splat(typing: Any, value: Any) -> Any:
     """A number in every lane; a vector as it is."""
-    if value == _VECTOR:
-        return _VECTOR(_VECTOR), lambda context, builder, signature, args: args[0]
-    return _VECTOR(types.float32), lambda context, builder, _, args: repeat(builder, args[0])
+    if value == VECTOR:
+        return VECTOR(VECTOR), lambda context, builder, signature, args: args[0]
+    return VECTOR(types.float32), lambda context, builder, _, args: repeat(builder, args[0])
 
 
 @intrinsic
@@ -223,17 +223,17 @@ def between(typing: Any, value: Any, start: Any, stop: Any, other: Any) -> Any:
         inside = builder.and_(after, _lanes_below(builder, args[2]))
         return builder.select(inside, args[0], repeat(builder, args[3]))
 
-    return _VECTOR(_VECTOR, types.int64, types.int64, types.float32), emit
+    return VECTOR(VECTOR, types.int64, types.int64, types.float32), emit
 
 
-def _operation(build: Callable[..., Any], returns: Any = _VECTOR) -> Any:
+def _operation(build: Callable[..., Any], returns: Any = VECTOR) -> Any:
     """An intrinsic of one to three vectors, from a function that emits its instructions."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return build(builder, *(a if a.type == FLOATS else repeat(builder, a) for a in args))
 
     def typed(*args: Any) -> Any:
-        return returns(*(arg if arg == _VECTOR else types.float32 for arg in args)), emit
+        return returns(*(arg if arg == VECTOR else types.float32 for arg in args)), emit
 
     by_arity = (
         lambda typing, a: typed(a),
@@ -245,7 +245,7 @@ def _operation(build: Callable[..., Any], returns: Any = _VECTOR) -> Any:
 
 def _reduce(builder: Any, value: Any, combine: Callable[..., Any]) -> Any:
     for step in (8, 4, 2, 1):
-        order = ir.Constant(_WORDS, [lane ^ step for lane in range(LANES)])
+        order = ir.Constant(WORDS, [lane ^ step for lane in range(LANES)])
         value = combine(builder, value, builder.shuffle_vector(value, value, order))
     return builder.extract_element(value, _I32(0))
 
@@ -258,12 +258,12 @@ maximum = _operation(_larger)  # the first, if either is NaN
 fma = _operation(lambda emit, a, b, c: call(emit, "llvm.fmuladd.v16f32", FLOATS, a, b, c))
 total = _operation(lambda emit, a: _reduce(emit, a, ir.IRBuilder.fadd), types.float32)
 largest = _operation(lambda emit, a: _reduce(emit, a, _larger), types.float32)
-_at_most = _operation(lambda emit, a, b: emit.select(emit.fcmp_ordered("<", b, a), b, a))
+at_most = _operation(lambda emit, a, b: emit.select(emit.fcmp_ordered("<", b, a), b, a))
 zero_if_less = _operation(
     lambda emit, a, b, c: emit.select(emit.fcmp_ordered("<", a, b), FLOATS(None), c)
 )
 _low_bits_as_exponent = _operation(
-    lambda emit, a: emit.bitcast(emit.shl(emit.bitcast(a, _WORDS), _words(23)), FLOATS)
+    lambda emit, a: emit.bitcast(emit.shl(emit.bitcast(a, WORDS), _words(23)), FLOATS)
 )
 
 
@@ -272,7 +272,7 @@ def _overload_operator(python_operator: Any, instruction: str) -> None:
 
     @overload(python_operator, jit_options={"forceinline": True})
     def choose(a, b):  # type: ignore[no-untyped-def]  # numba compares the two signatures
-        return (lambda a, b: operation(a, b)) if _VECTOR in (a, b) else None
+        return (lambda a, b: operation(a, b)) if VECTOR in (a, b) else None
 
 
 _overload_operator(operator.add, "fadd")
@@ -287,7 +287,7 @@ _ROUNDER = 1.5 * 2**23 + 127
 @helper
 def exp(x: Any) -> Any:
     """e to the x, to a few units in the last place; 0 below -87, and finite above 88."""
-    bounded = _at_most(x, 88.0)
+    bounded = at_most(x, 88.0)
     rounded = fma(bounded, 1.4426950408889634, _ROUNDER)
     twos = rounded - _ROUNDER
     # ln 2 comes in two parts, the first so short that its product is exact.

@@ -20,7 +20,7 @@ _IN_ORDER = [0, 1, 2, 3, 4, 5, 6, 7], [8, 9, 10, 11, 12, 13, 14, 15]
 _UNPACKED = [0, 1, 2, 3, 8, 9, 10, 11], [4, 5, 6, 7, 12, 13, 14, 15]
 
 
-def emit_strips(builder: Any, height: int, vector_type: Any) -> None:
+def emit_strips(builder: Any, height: int, is_whole: bool, vector_type: Any) -> None:
     """`add_products` for one height. It stops at a strip that repeats the vector before it."""
     _, depth, factors, apart, vectors, step, *offsets = builder.function.args[:9]
     source, source_apart, target, target_apart, ahead, pace = builder.function.args[9:]
@@ -56,21 +56,32 @@ def emit_strips(builder: Any, height: int, vector_type: Any) -> None:
             sums[row, c] = [cgutils.alloca_once_value(builder, half) for half in halves]
         with _rolled_loop(builder, depth) as k:
             line = builder.gep(fetched, [builder.mul(k, stride)])
-            for i in range(0, wide * LANES * size, _LINE):
+            for i in range(0, 0 if is_whole else wide * LANES * size, _LINE):
                 emit_prefetch(builder, builder.gep(line, [_I64(i)]))
             here = builder.gep(vectors, [builder.mul(k, step)])
             operands = [_load(builder, builder.gep(here, [at]), vector_type) for at in starts]
             for row, c in cells:
                 word = builder.load(builder.gep(rows[row], [k]), align=4)
+                word = builder.bitcast(word, _REGISTER.element)
                 alone = builder.insert_element(_REGISTER(None), word, _I32(0))
                 factor = _pick(builder, alone, alone, [0] * _REGISTER.count)
                 for cell, operand in zip(sums[row, c], operands[c], strict=True):
-                    terms = factor, operand, builder.load(cell)
-                    builder.store(call(builder, "llvm.fmuladd.v8f32", _REGISTER, *terms), cell)
+                    builder.store(
+                        _dot(builder, is_whole, factor, operand, builder.load(cell)), cell
+                    )
         for row, c in cells:
             low, high = map(builder.load, sums[row, c])
             to = place(target, row, target_apart, columns[c])
             builder.store(_pick(builder, low, high, restored), to, align=4)
+
+
+def _dot(builder: Any, is_whole: bool, a: Any, b: Any, c: Any) -> Any:
+    if not is_whole:
+        return call(builder, "llvm.fmuladd.v8f32", _REGISTER, a, b, c)
+    words = ir.VectorType(_I32, _REGISTER.count)
+    pairs = builder.bitcast(a, SHORTS), builder.bitcast(b, SHORTS)
+    products = call(builder, "llvm.x86.avx2.pmadd.wd", words, *pairs)
+    return builder.bitcast(builder.add(builder.bitcast(c, words), products), _REGISTER)
 
 
 def _pick(builder: Any, a: Any, b: Any, lanes: list[int]) -> Any:

@@ -1,7 +1,8 @@
 """The innermost loop of every product: a tile of a few rows by 64 columns, held in registers.
 
-A row's *factors* are 32-bit words: a float32 or, with AVX512-BF16, a pair of bfloat16. The loop is
-written in LLVM's own terms, once for each height, which compiles far sooner than numba would.
+A row's *factors* are 32-bit words: a float32 or, with AVX512-BF16, a pair of bfloat16. With AVX2,
+factors typed int32 are pairs of int16, as the vectors' words then are, and the sums are int32. The
+loop is written in LLVM's own terms, once for each height, which compiles sooner than numba would.
 """
 
 from typing import Any
@@ -64,13 +65,13 @@ def add_products(
         name = f"p2p_tile_{factor_type}_{vector_type}"
         function = cgutils.get_or_insert_function(builder.module, kind, name)
         if function.is_declaration:
-            _define(function, factor_type == types.uint16, vector_type)
+            _define(function, factor_type, vector_type)
         builder.call(function, flat)
 
     return types.void(whole, whole, *parts), emit
 
 
-def _define(function: Any, is_paired: bool, vector_type: Any) -> None:
+def _define(function: Any, factor_type: Any, vector_type: Any) -> None:
     function.linkage = "linkonce_odr"
     function.attributes.add("noinline")
     builder = ir.IRBuilder(function.append_basic_block())
@@ -81,9 +82,9 @@ def _define(function: Any, is_paired: bool, vector_type: Any) -> None:
         switch.add_case(height, case := function.append_basic_block())
         builder.position_at_end(case)
         if IS_AVX2:
-            emit_strips(builder, height, vector_type)
+            emit_strips(builder, height, factor_type == types.int32, vector_type)
         else:
-            _emit_tile(builder, height, is_paired, vector_type)
+            _emit_tile(builder, height, factor_type == types.uint16, vector_type)
         builder.branch(end)
 
 

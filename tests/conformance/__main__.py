@@ -1,0 +1,41 @@
+"""Checks every architecture that both vLLM and Transformers know, and writes the docs' table."""
+
+import argparse
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from p2p.cli.bench.isolation import isolate
+
+
+def main():
+    parser = argparse.ArgumentParser("python -m tests.conformance", description=__doc__)
+    parser.add_argument("names", nargs="*", help="only these; the table is then left as it is")
+    parser.add_argument("--keep", type=Path, help="a folder for the checkpoints and logs")
+    parser.add_argument("--stages", type=int, nargs="+", default=[3, 2, 1])
+    parser.add_argument("--jobs", type=int, default=2)
+    options = parser.parse_args()
+    isolate()
+
+    from tests.conformance import sweep, table, tiny
+    from tests.support.ranks import settle_fork_server
+
+    def check(name):
+        with tempfile.TemporaryDirectory() as scratch:
+            folder = (options.keep or Path(scratch)) / name
+            folder.mkdir(parents=True, exist_ok=True)
+            verdict = sweep.check(name, folder.resolve(), options.stages)
+        print(f"{name}: {verdict.kind}. {verdict.reason}", flush=True)
+        return name, verdict
+
+    settle_fork_server()
+    with ThreadPoolExecutor(options.jobs) as pool:
+        verdicts = dict(pool.map(check, options.names or tiny.architectures()))
+    if not options.names and options.stages == parser.get_default("stages"):
+        table.write(verdicts)
+    return any(verdict.kind.isupper() for verdict in verdicts.values())
+
+
+if __name__ == "__main__":
+    sys.exit(main())

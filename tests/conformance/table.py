@@ -1,0 +1,31 @@
+"""The table of models in the docs."""
+
+import re
+from collections import defaultdict
+
+from tests.support.ranks import ROOT
+
+PAGE = ROOT / "docs" / "models.md"
+_TABLE = re.compile(r"^\| Result \|.*\n(\|.*\n)+", re.MULTILINE)
+_ORDER = {"exact": 0, "needs a GPU": 1, "refused": 2}
+
+
+def write(verdicts):
+    groups = defaultdict(list)
+    for name, verdict in sorted(verdicts.items(), key=lambda item: item[0].lower()):
+        groups[verdict.kind, verdict.reason.replace(name, "it")].append(short(name))
+    lines = ["| Result | Why | Architectures |", "| --- | --- | --- |"]
+    for kind, reason in sorted(groups, key=lambda group: (_ORDER.get(group[0], 3), group)):
+        names = groups[kind, reason]
+        lines.append(f"| {kind} ({len(names)}) | {reason} | {', '.join(names)} |")
+    PAGE.write_text(_TABLE.sub(lambda _: "\n".join(lines) + "\n", PAGE.read_text(), count=1))
+
+
+def short(name):
+    return name.removesuffix("ForCausalLM").replace("ForConditionalGeneration", "†")
+
+
+def read():
+    """Each architecture's result, by its short name."""
+    rows = [line.split(" | ") for line in _TABLE.search(PAGE.read_text())[0].splitlines()[2:]]
+    return {n: row[0][2:].split(" (")[0] for row in rows for n in row[2].rstrip(" |").split(", ")}
