@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from benchmarks import link, recording
+from benchmarks import link, others, recording
 from benchmarks.rows import Verdict
 from p2p.cli.bench.bound import bound
 from p2p.cli.bench.cases import Measured
@@ -102,6 +102,14 @@ def growth_of_memory(few: Measured, many: Measured) -> Verdict:
     growth = [max(a / b for a, b in zip(peak, before, strict=True)) for peak in peaks]
     last, first = (" and ".join(number(n / 1e6) for n in each) for each in (peaks[-1], before))
     return growth, f"the stage that grew most; {last} against {first} MB"
+
+
+def weights_memory(model: str, other: str) -> Verdict:
+    """What each adds to the memory of a process that has loaded it, and answered a request."""
+    ours, theirs = (
+        int(others.run(*others.PYTHON, "benchmarks.resident", m)) for m in (model, other)
+    )
+    return [ours / theirs], f"{number(ours / 1e6)} against {number(theirs / 1e6)} MB"
 
 
 def bulk_rate(rounds: int) -> Verdict:

@@ -1,4 +1,5 @@
-"""Takes the place of `p2p.cli.bench.driver`, and times llama.cpp on a Llama model in float16.
+"""Takes the place of `p2p.cli.bench.driver`, and times llama.cpp on a Llama model in float16, or in the
+quantization that its argument names.
 
 Its own benchmark feeds random tokens and samples nothing, so the file has no tokenizer.
 """
@@ -73,6 +74,10 @@ def main() -> None:
     tokenizer = Tokenizer.from_file(str(model / "tokenizer.json"))
     with tempfile.TemporaryDirectory() as folder:
         convert(model, file := Path(folder, "model.gguf"))
+        for kind in sys.argv[1:]:
+            plain, file = file, file.with_stem(kind)
+            others.run(others.LLAMA_CPP / "bin/llama-quantize", plain, file, kind)
+            plain.unlink()
         print(msgspec.json.encode(Ready(())).decode(), flush=True)
         for line in sys.stdin:
             order = msgspec.json.decode(line, type=Order)

@@ -1,5 +1,6 @@
 """What targets are measured against, each fetched at its first use: a release, and llama.cpp."""
 
+import hashlib
 import os
 import shutil
 import subprocess
@@ -47,9 +48,20 @@ def fetch_before() -> None:
         mark.touch()
 
 
-def llama_cpp(alone: System, cores: int) -> System:
-    driver = *PYTHON, "benchmarks.llama_cpp"
-    return replace(alone, name=f"llama.cpp on {cores}", cores=cores, driver=driver)
+def llama_cpp(alone: System, cores: int, *quantization: str) -> System:
+    driver = *PYTHON, "benchmarks.llama_cpp", *quantization
+    name = " ".join(["llama.cpp", *quantization, f"on {cores}"])
+    return replace(alone, name=name, cores=cores, driver=driver)
+
+
+def derived(kind: str, model: str, *seed: str) -> str:
+    """The folder of what `benchmarks.derived` makes of a model."""
+    name = hashlib.sha256(model.encode()).hexdigest()[:12]
+    folder = CACHE / "-".join([kind, name, *seed])
+    if not (mark := folder / "made").exists():
+        run(*PYTHON, "benchmarks.derived", kind, model, folder, *seed)
+        mark.touch()
+    return str(folder)
 
 
 def llama_cpp_program() -> Path:
@@ -58,6 +70,6 @@ def llama_cpp_program() -> Path:
 
 
 def fetch_llama_cpp() -> None:
-    if not llama_cpp_program().exists():
+    if not (LLAMA_CPP / "bin/llama-quantize").exists():
         channel = "--override-channels", "-c", "conda-forge"
         run("micromamba", "create", "-y", "-p", LLAMA_CPP, *channel, "llama.cpp=9222=cpu*")

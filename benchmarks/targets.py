@@ -23,6 +23,8 @@ GROUPS = (
     ("step",),
     ("draft",),
     ("branches",),
+    ("4-bit",),
+    ("adapters",),
     ("trip",),
     ("emulated",),
     ("bulk", "lossy", "loopback", "int8"),
@@ -30,6 +32,7 @@ GROUPS = (
     ("estimate",),
 )
 NAMES = tuple(name for group in GROUPS for name in group)
+_METHODS = {"llama.cpp": "llama_cpp", "4-bit": "four_bit"}
 
 MEDIUM_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 LARGE_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
@@ -66,7 +69,7 @@ class Targets:
         return [group for group in rows if group]
 
     def _rows(self, name: str) -> list[Row]:
-        rows: list[Row] = getattr(self, name.replace(".", "_"))()
+        rows: list[Row] = getattr(self, _METHODS.get(name, name))()
         return rows
 
     def _drafted(self, model: str) -> Settings:
@@ -184,6 +187,42 @@ class Targets:
         cases = Case(ring, CHAT, VERY_FAR), Case(others.before(ring), CHAT, VERY_FAR)
         title = "One chat, 360M drafted by 135M, 300 ms, against before"
         return [Row(title, 1.3, judges.speculation, cases, needs=others.fetch_before)]
+
+    def four_bit(self) -> list[Row]:
+        update = {"model": LARGE_MODEL, "layers": None, "max_model_len": 2048}
+        whole = systems.on_this_machine(self._given.model_copy(update=update), 1)
+        packed = whole.model_copy(update={"model": others.derived("four-bit", whole.model)})
+        wide = replace(self._alone, name="1.7B, one process", settings=whole)
+        narrow = replace(wide, name="1.7B in 4 bits, one process", settings=packed)
+        ring = replace(systems.ring(packed), name="1.7B in 4 bits, ring of 2")
+        one, two = (others.llama_cpp(wide, cores, "Q4_0") for cores in (1, 2))
+        ours, many = Case(narrow, ONE), Workload(requests=64)
+        batched, row = Case(ring, many, NEAR), partial(Row, needs=others.fetch_llama_cpp)
+        memory = partial(judges.weights_memory, packed.model, whole.model)
+        return [
+            Row(
+                "1.7B in 4 bits: one request, against bfloat16",
+                2,
+                judges.speed,
+                (ours, Case(wide, ONE)),
+            ),
+            Row("The same: its weights' memory", 0.4, memory, at_most=True),
+            row("The same, against llama.cpp's Q4_0", 0.8, judges.speed, (ours, Case(one, ONE))),
+            row(
+                "64 requests on two cores, against Q4_0",
+                1,
+                judges.speed,
+                (batched, Case(two, many)),
+            ),
+        ]
+
+    def adapters(self) -> list[Row]:
+        model, load = self._settings.model, Workload(requests=64)
+        named = [f"{seed}={others.derived('adapter', model, seed)}" for seed in "1234"]
+        ring = systems.ring(self._settings.model_copy(update={"lora_modules": named}))
+        ring = replace(ring, name=f"{ring.name}, four adapters")
+        cases = Case(ring, load, NEAR), Case(self._ring, load, NEAR)
+        return [Row("Four adapters over 64 requests, against none", 0.7, judges.speed, cases)]
 
     def trip(self) -> list[Row]:
         settings, file = self._drafted(LARGE_MODEL), others.CACHE / "chats.json"

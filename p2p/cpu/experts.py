@@ -9,6 +9,7 @@ from torch.nn.functional import gelu, relu, silu
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
 
 from p2p.cpu.linear import Product
+from p2p.cpu.runner.registry import originals
 from p2p.errors import P2PError
 
 _BENDS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -18,13 +19,26 @@ _BENDS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu2": lambda x: relu(x).square(),
 }
 
+_ROUTE = "vllm.model_executor.layers.fused_moe.router.cpu_router:CPURouter._compute_routing"
+
+
+def _route(router: Any, *args: Any, **kwargs: Any) -> Any:
+    """Unless experts come in groups, vLLM's softmax drops the router's bias and its scale."""
+    is_plain = router.scoring_func == "softmax" and router.custom_routing_function is None
+    if is_plain and not router.use_grouped_topk:
+        router.use_grouped_topk, router.num_expert_group, router.topk_group = True, 1, 1
+    return originals[_ROUTE](router, *args, **kwargs)
+
+
+SWAPS = {_ROUTE: _route}
+
 
 class Experts(FusedMoEMethodBase):
     """Takes over from the method that loaded a layer's weights."""
 
     def __init__(self, layer: Any, products: list[tuple[Product, Product]]) -> None:
         super().__init__(layer.moe_config)
-        self._products, self._activate = products, activation(layer)
+        self._products, self._activate = products, _activation(layer)
         self._biases = [getattr(layer, f"{name}_bias", None) for name in ("w13", "w2")]
 
     def create_weights(self, *args: Any, **kwargs: Any) -> None:
@@ -59,7 +73,7 @@ class Experts(FusedMoEMethodBase):
         return down(self._activate(up(x, None, up_bias)), None, down_bias)
 
 
-def activation(layer: Any) -> Callable[[Tensor], Tensor]:
+def _activation(layer: Any) -> Callable[[Tensor], Tensor]:
     name, config = layer.activation.value, layer.moe_config
     limit, slope, shift = config.swiglu_limit, config.swiglu_alpha or 1, config.swiglu_beta or 0
 

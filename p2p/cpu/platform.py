@@ -8,6 +8,7 @@ from vllm.platforms.cpu import CpuPlatform
 
 from p2p import cpu
 from p2p.errors import P2PError
+from p2p.shards.cpu_limits import what_needs_a_gpu
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -22,8 +23,7 @@ _LOOKED_UP_OPS = (
     "silu_and_mul",
 )
 
-# vLLM's names for the methods that `quantized` takes over, and their configs' classes.
-_QUANTIZATIONS = "awq auto_awq gptq auto_gptq fp8 compressed-tensors mxfp4 gpt_oss_mxfp4".split()  # noqa: SIM905
+# Quantizations whose kernels on a GPU take only some types of activations.
 _ANY_TYPE = "auto_awq:AutoAWQConfig auto_gptq:AutoGPTQConfig fp8:Fp8Config mxfp4:Mxfp4Config"
 
 
@@ -112,11 +112,14 @@ class PortableCpuPlatform(CpuPlatform):
 
 def _refuse_what_needs_a_gpu(vllm_config: "VllmConfig") -> None:
     model = vllm_config.model_config
-    if model is not None and model.quantization not in (None, *_QUANTIZATIONS):
-        raise P2PError(
-            f"this model's quantization ({model.quantization}) needs a GPU. A CPU runs AWQ, GPTQ, "
-            "FP8, compressed-tensors and MXFP4."
-        )
+    if model is not None:
+        asked = {"quant_method": model.quantization} if model.quantization else {}
+        stated = model.hf_config.to_dict()
+        stated["quantization_config"] = (stated.get("quantization_config") or {}) | asked
+        if part := what_needs_a_gpu(stated):
+            raise P2PError(f"this model needs a GPU, for {part}.")
+    if "experts" in (getattr(vllm_config.lora_config, "target_modules", None) or ()):
+        raise P2PError("an adapter that changes experts needs a GPU. Merge it into the model.")
     cache_dtype = vllm_config.cache_config.cache_dtype
     if cache_dtype not in ("auto", "bfloat16", "float16"):
         raise P2PError(f"kv_cache_dtype={cache_dtype} needs a GPU. Leave it at auto.")

@@ -14,7 +14,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 )
 
 from p2p.cpu import formats
-from p2p.cpu.experts import Experts, activation
+from p2p.cpu.experts import Experts
 from p2p.cpu.linear import Product, pack_without_growing
 from p2p.cpu.runner.registry import originals
 from p2p.errors import P2PError
@@ -46,14 +46,6 @@ class PackedLinear(LinearMethodBase):
 
     def apply(self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None) -> Any:
         return layer.cpu_linear(x, None, bias)
-
-
-def check(model: torch.nn.Module) -> None:
-    """Refuses layers that could not be run. It needs no weights."""
-    for layer in model.modules():
-        _reader(layer)
-        if isinstance(layer, RoutedExperts):
-            activation(layer)
 
 
 def _reader(layer: Any) -> formats.Reader | None:

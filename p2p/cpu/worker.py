@@ -11,7 +11,19 @@ from vllm.utils.torch_utils import set_random_seed, startup_omp_num_threads
 from vllm.v1.worker import cpu_worker, gpu_worker
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
-from p2p.cpu import decoder, delta, latent, layers, linear, mamba, memory, quantized, warmup
+from p2p.cpu import (
+    adapters,
+    decoder,
+    delta,
+    experts,
+    latent,
+    layers,
+    linear,
+    mamba,
+    memory,
+    quantized,
+    warmup,
+)
 from p2p.cpu.runner.registry import swap
 from p2p.cpu.runner.sampling import divide_while_picking
 
@@ -23,6 +35,8 @@ _SWAPS = {
     **quantized.SWAPS,
     **latent.SWAPS,
     **delta.SWAPS,
+    **experts.SWAPS,
+    **adapters.SWAPS,
     "vllm.model_executor.layers.mamba.ops.cpu.causal_conv1d:causal_conv1d_update_cpu": (
         mamba.convolve_step
     ),

@@ -99,6 +99,7 @@ def _requests(rows: Rows, chat: bool, defaults: Mapping[str, Any]) -> Iterator[R
         if len(columns) < _MAX_COLUMNS_NAMED:
             columns |= request.extra
         yield request
+    columns.pop("model", None)  # It may name an adapter.
     if columns:
         shown = v.show_all(columns)
         log.warning('not sent to the model, only copied to the results under "extra": %s', shown)

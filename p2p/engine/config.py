@@ -13,22 +13,25 @@ from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.model_loader.utils import get_model_cls
 from vllm.usage.usage_lib import UsageContext
 
-from p2p.engine import loader, lone_workers
+from p2p.engine import failures, loader, lone_workers
 from p2p.engine.compat import patches
 from p2p.engine.leader.executor import RingExecutor
 from p2p.engine.leader.scheduler import RingScheduler
 from p2p.engine.speculation.overlap import OverlappingScheduler
 from p2p.errors import P2PError
 from p2p.node.draft_model import lend_embeddings
-from p2p.node.holding import Seat, weights_of
+from p2p.node.holding import Seat, adapters_of, weights_of
 from p2p.protocol import speculation as drafting
 from p2p.protocol.messages import Assignment, Setup
 from p2p.protocol.options import LIMITS, adopt
 from p2p.protocol.speculation import MAX_DRAFT_TOKENS, Speculation, is_lookup, with_schedule
+from p2p.shards import adapters
 from p2p.shards.locate import StageWeights
 
 # What stages that share a GPU take of it between them, unless the user says.
 _SHARED_GPU_UTILIZATION = 0.85
+# vLLM says that it can split these, and then cannot build a stage.
+_FAIL_WHEN_SPLIT = ("PaliGemmaForConditionalGeneration",)
 
 
 def adopted_config(seat: Seat, assignment: Assignment, setup: Setup) -> VllmConfig:
@@ -43,8 +46,17 @@ def adopted_config(seat: Seat, assignment: Assignment, setup: Setup) -> VllmConf
 
 
 def scheduler_config(seat: Seat, assignment: Assignment) -> VllmConfig:
+    settings, given = seat.settings, adapters_of(seat.settings)
+    config = _speculating(seat, assignment, adapters.engine_options(given, settings.engine_options))
+    model = config.model_config
+    for adapter in given:
+        adapter.check_fit(model.get_total_num_hidden_layers(), model.get_hidden_size())
+    return config
+
+
+def _speculating(seat: Seat, assignment: Assignment, options: dict[str, Any]) -> VllmConfig:
     """Unless told otherwise a ring speculates, if that is exact and costs it little memory."""
-    settings, options = seat.settings, seat.settings.engine_options
+    settings = seat.settings
     configure = partial(stage_config, seat, assignment, options)
     on_ring = len(assignment.split) > 1
     if on_ring and assignment.speculation is None and settings.speculate is None:
@@ -117,6 +129,8 @@ def build_config(
     if config.model_config.runner_type != "generate":
         architecture = config.model_config.architecture
         raise P2PError(f"{architecture} does not generate text: vLLM runs it as a pooling model.")
+    if on_ring and config.model_config.architecture in _FAIL_WHEN_SPLIT:
+        raise P2PError(failures.ONE_STAGE_ONLY)
     if speculation and "num_speculative_tokens" not in speculation:
         # Only now has vLLM read from the checkpoint what the table of draft lengths needs.
         stated = speculation | {"num_speculative_tokens": _checkpoints_draft_tokens(config)}

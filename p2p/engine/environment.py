@@ -32,6 +32,7 @@ _NOISE = [
     ("vllm.config.vllm", "Inductor compilation was disabled"),
     ("vllm.config.vllm", "based on the speculative decoding settings. This may lead"),
     ("torch.utils.cpp_extension", "No CUDA runtime is found"),
+    ("vllm.lora.worker_manager", "Loading LoRA from tensors is a private"),
     # Once for each tensor, whenever --dtype is not the checkpoint's.
     ("vllm.model_executor.models.utils", "Attempted to load weight %s with dtype"),
     # The engine's whole state, after a failure that has its own message.

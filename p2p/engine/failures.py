@@ -12,6 +12,8 @@ from p2p.errors import FatalError, P2PError
 
 log = logging.getLogger(__name__)
 
+ONE_STAGE_ONLY = "vLLM runs this architecture on one stage only."
+
 _MAX_DETAIL_CHARS = 1000
 _OUT_OF_MEMORY = re.compile(
     r"out of memory|can(no|')t allocate|unable to allocate|free memory on device"
@@ -64,6 +66,8 @@ def explain(rank: int, doing: str, error: Exception) -> P2PError:
             f"rank {rank} needs kernels of FlashInfer's that it can neither download nor build. "
             "Run `vllm download-kernels` in its environment, from a machine with the internet."
         )
+    if "Pipeline parallelism is not supported" in detail:
+        return P2PError(ONE_STAGE_ONLY)
     if "trust_remote_code=True" in detail:
         return P2PError(
             f"this model runs code of its own. If you trust it, start rank {rank} and every "

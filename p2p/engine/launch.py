@@ -16,7 +16,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Protocol, TypeVar
 
 from p2p import cpu, logs
-from p2p.engine import environment
+from p2p.engine import environment, rehearsal
 from p2p.engine.failures import explained
 from p2p.engine.leader import watchdog
 from p2p.engine.leader.context import Leader
@@ -26,7 +26,7 @@ from p2p.errors import P2PError
 from p2p.machine import devices, toolchain
 from p2p.node import exits, pipe
 from p2p.node.fork_server import ForkServer
-from p2p.node.holding import Holding, Seat
+from p2p.node.holding import Holding, Seat, adapters_of
 from p2p.node.pool.crew import seat_for
 from p2p.node.pool.leading import Leading, shares_of
 from p2p.node.process import Child, set_title
@@ -104,6 +104,7 @@ def lead(
     build: Callable[[Leader], E], settings: Settings, pool: Leading | None = None
 ) -> Iterator[E]:
     """Be rank 0, or a pool's leader. Leaving the context ends the run on every stage."""
+    adapters_of(settings)  # A bad one is refused before any process starts.
     with ExitStack() as running:
         if pool is not None:
             first, assignment, ring, progress = _lead_pool(pool, running)
@@ -122,6 +123,9 @@ def _lead_ranks(settings: Settings, running: ExitStack) -> _Led:
         settings = settings.model_copy(update=_NO_LINKS)
     holdings = _find_holdings(settings)
     first = holdings[0]
+    if first.preview is not None:
+        split = settings.layers or first.offer.split or ()
+        rehearsal.run(first, Assignment(split, str(first.preview()), {}, None), _configure)
     if settings.stage_count == 1:
         assignment = first.prepare(handshake.agree([first.offer], settings.layers))
         return first, assignment, None, running.enter_context(watchdog.watching(settings))
@@ -142,10 +146,12 @@ def _lead_pool(pool: Leading, running: ExitStack) -> _Led:
         return LeaderNode(pool, forks, scheduler)
 
     _ready_machine(pool.settings)
+    first = Seat(pool.settings, pool.shares[0] if pool.shares else devices.Share())
+    if not pool.shared.is_here:
+        rehearsal.run(first, pool.shared.assignment, _configure_pool)
     seats = partial(seat_for, pool.settings, pool.shares)
     ring = running.enter_context(_ring(None, node, seats, pool.printed_to))
     cpu.holds_layers = False
-    first = Seat(pool.settings, pool.shares[0] if pool.shares else devices.Share())
     return first, pool.shared.assignment, ring, watchdog.Progress()
 
 
@@ -156,6 +162,11 @@ def _configure(first: Seat, assignment: Assignment) -> object:
     from p2p.engine.config import scheduler_config
 
     return scheduler_config(first, assignment)
+
+
+def _configure_pool(first: Seat, assignment: Assignment) -> object:
+    cpu.holds_layers = False
+    return _configure(first, assignment)
 
 
 def _ready_machine(settings: Settings) -> None:

@@ -58,6 +58,7 @@ def to_step(number: int, output: SchedulerOutput, grammar: GrammarOutput | None)
                 replay_start=request.replay_start,
                 block_ids=request.block_ids,
                 sampling=sampling_encoder.encode(request.sampling_params),
+                adapter=request.lora_request and request.lora_request.lora_name,
             )
             for request in output.scheduled_new_reqs
         ],

@@ -75,7 +75,7 @@ def _flatten(value: Any) -> Any:
     match value:
         case enum.Enum():
             return ["enum", _name(type(value)), value.name]
-        case None | bool() | int() | float() | str():
+        case None | bool() | int() | float() | str() | bytes():
             return value
         case torch.dtype():
             return ["dtype", arrays.dtype_name(value)]
@@ -99,7 +99,7 @@ def _flatten(value: Any) -> Any:
 
 def _build(tree: Any, registry: dict[str, Any]) -> Any:
     match tree:
-        case None | bool() | int() | float() | str():
+        case None | bool() | int() | float() | str() | bytes():
             return tree
         case dict():
             return {key: _build(item, registry) for key, item in tree.items()}

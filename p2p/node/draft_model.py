@@ -28,6 +28,10 @@ class DraftModel:
     def to_match(self) -> dict[str, str]:
         return speculation.to_match(self.config, self.digest)
 
+    @property
+    def is_models_own(self) -> bool:
+        return speculation.may_be_a_head(self.config) and self.store is None
+
     @disk_errors()
     def prepare(self, runs_here: bool) -> Speculation | None:
         if self.config is None or self.store is None:

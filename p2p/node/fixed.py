@@ -51,6 +51,10 @@ class FixedNode(Node):
             first_epoch=secrets.randbits(48),  # so that no two leaders use the same
         )
 
+    @property
+    def _has_draft_head(self) -> bool:
+        return bool(self._state.plan and self._state.plan.stages[-1].has_draft_head)
+
     def _start(self) -> None:
         self._do(self._state.start())
 
@@ -76,7 +80,7 @@ class FixedNode(Node):
 
     def _assigned(self, stage: int, assignment: Assignment) -> None:
         if stage == 0:  # The scheduler reads the model's config and tokenizer from the same folder.
-            has_head = bool(self._state.plan and self._state.plan.stages[-1].has_draft_head)
+            has_head = self._has_draft_head
             self._post(SCHEDULER, msgspec.structs.replace(assignment, has_draft_head=has_head))
 
     def _tick(self) -> None:
@@ -107,7 +111,7 @@ class FixedNode(Node):
         self._workers[stage] = Worker(
             holding.settings,
             stage,
-            partial(holding.prepare, split),
+            partial(holding.prepare, split, self._has_draft_head),
             self._forks,
             on_frame=partial(self.take, self._state.me),
             on_end=partial(self._worker_ended, stage),

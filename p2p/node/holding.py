@@ -12,6 +12,7 @@ from p2p.planning.pacing import max_depth
 from p2p.protocol import handshake, options
 from p2p.protocol.messages import Assignment, Offer
 from p2p.settings import Settings
+from p2p.shards.adapters import Adapter, read_adapters
 from p2p.shards.config import parse_config
 from p2p.shards.locate import StageSource, StageWeights, locate
 
@@ -33,9 +34,9 @@ class Holding(Seat):
         self._is_last = settings.rank == settings.world_size - 1
         self._source = find_source(settings, settings.rank)
         self._draft_model = find_draft_model(settings, self._is_last)
-        self.offer = self._offer(self._source)
+        self.offer, self.preview = self._offer(self._source), self._source.preview
 
-    def prepare(self, split: tuple[int, ...]) -> Assignment:
+    def prepare(self, split: tuple[int, ...], with_draft_head: bool = True) -> Assignment:
         """Download what is missing of the stage's weights, and check them."""
         settings, rank = self.settings, self.settings.rank
         if len(split) != settings.world_size:
@@ -45,12 +46,13 @@ class Holding(Seat):
         first = sum(split[:rank])
         layers = f"{first} to {first + split[rank] - 1} of {sum(split)}"
         log.info("loading layers %s from %s", layers, settings.model, extra={"rank": rank})
-        weights = self._source.prepare(split)
+        weights = self._source.prepare(split, with_draft_head)
         tensors = {name: (str(file), stored) for name, (file, stored) in weights.tensors.items()}
         speculation = self._draft_model.prepare(self._is_last)
         return Assignment(split, str(weights.folder), tensors, speculation)
 
     def _offer(self, source: StageSource) -> Offer:
+        by_default = self.settings.speculate is None and self._draft_model.config is None
         return Offer(
             vllm_version=version("vllm").partition("+")[0],
             kind=source.kind,
@@ -67,6 +69,7 @@ class Holding(Seat):
             shares_device=self.share.stages_on_gpu > 1,
             digest=source.digest(),
             has_draft_head=source.has_draft_head,
+            wants_draft_head=by_default or self._draft_model.is_models_own,
             as_shard=self._offer(source.as_shard) if source.as_shard else None,
         )
 
@@ -82,6 +85,11 @@ def find_source(settings: Settings, rank: int) -> StageSource:
     )
     options.check_heads(settings.engine_options, parse_config(source.config, "config.json").text)
     return source
+
+
+def adapters_of(settings: Settings) -> list[Adapter]:
+    """On rank 0. No other reads their files."""
+    return read_adapters(tuple(settings.lora_modules or ()), settings.download_dir)
 
 
 def weights_of(assignment: Assignment) -> StageWeights:

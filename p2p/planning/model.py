@@ -6,9 +6,10 @@ from typing import Any
 
 from p2p.errors import P2PError
 from p2p.planning.matrices import Matrices, measure, measure_layer
-from p2p.planning.precision import VALUE_BYTES, Part, Precision, quantization, stated_precision
+from p2p.planning.precision import VALUE_BYTES, Part, Precision, stated_precision
 from p2p.shards.architectures import ADDS_RESIDUAL, PASSES_ONE
 from p2p.shards.config import Config
+from p2p.shards.cpu_limits import what_needs_a_gpu
 from p2p.shards.layout import Layout
 from p2p.shards.plan import kv_bytes_per_token, kv_sources
 
@@ -68,7 +69,7 @@ class Model:
 
     @property
     def needs_a_gpu(self) -> bool:
-        return bool(quantization(self.config) or self.config.number("kv_lora_rank"))
+        return what_needs_a_gpu(self.config.whole) is not None
 
     def in_float32(self) -> "Model":
         def wide(part: Matrices) -> Matrices:

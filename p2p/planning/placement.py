@@ -14,7 +14,7 @@ from p2p.planning.model import Model
 from p2p.planning.search import SCHEDULER, Ground, Search
 from p2p.planning.stage import Stage, Step
 from p2p.planning.throughput import Link, Load, Predicted, Speed
-from p2p.shards.plan import Split, check_split, layers_of, least_peak, possible_cuts, split_text
+from p2p.shards.plan import Split, check_split, good_cuts, layers_of, least_peak, split_text
 
 MAX_STAGES = 16
 # A cut that is only this much faster is not worth any room for the KV cache.
@@ -119,7 +119,7 @@ def _even_cut(deployment: Deployment, measure: Callable[[Stage], float]) -> Spli
 
 def _neighbours(split: Split, model: Model) -> Iterator[Split]:
     """Each edge between two stages, moved to another place where a cut may fall."""
-    edges, places = [0, *accumulate(split)], possible_cuts(model.config)
+    edges, places = [0, *accumulate(split)], good_cuts(model.config, len(split))
     reach = len(places) if len(split) <= _FEW_STAGES else 1
     for n in range(1, len(split)):
         at = places.index(edges[n])

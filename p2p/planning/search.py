@@ -20,7 +20,7 @@ from p2p.planning.model import Model
 from p2p.planning.pacing import max_depth
 from p2p.planning.stage import Stage, Step
 from p2p.planning.throughput import HOP_S, WIRE_FACTOR, Load
-from p2p.shards.plan import possible_cuts, stateless_layers
+from p2p.shards.plan import good_cuts, stateless_layers
 
 SCHEDULER = -1  # its place in a Ground's tables
 # vLLM rounds a request's KV cache up to blocks, and a sliding window keeps what is in flight too.
@@ -59,7 +59,7 @@ class Search:
     def __init__(self, model: Model, load: Load, max_length: int, int8: bool = False) -> None:
         """Every stage must have room for one request of `max_length`."""
         self.model, self.load, self.max_length = model, load, max_length
-        self.edges = np.array([0, *possible_cuts(model.config), len(model.layers)])
+        self.edges = np.array([0, *good_cuts(model.config), len(model.layers)])
         self._token_bytes = model.activation_bytes(int8) * WIRE_FACTOR
         stateless = stateless_layers(model.config)
         kept = np.cumsum([0, *(n not in stateless for n in range(len(model.layers)))])

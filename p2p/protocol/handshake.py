@@ -34,8 +34,9 @@ class FixedPlanner:
                 f"the new stage's shard is of the cut {split}, but rank 0 runs {self._split}."
             )
         self._split = split
+        drafts = offers[0].wants_draft_head
         return tuple(
-            Stage(node, layers, offer.shares_device, has_draft_head=offer.has_draft_head)
+            Stage(node, layers, offer.shares_device, has_draft_head=offer.has_draft_head and drafts)
             for node, layers, offer in zip(nodes, split, offers, strict=True)
         )
 

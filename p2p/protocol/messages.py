@@ -16,9 +16,9 @@ from p2p.protocol.speculation import MAX_DRAFT_TOKENS
 from p2p.protocol.stamps import Bytes, StageTime
 from p2p.protocol.wire import Count, Epoch, Name, Seconds, Wire
 
-PROTOCOL_VERSION = 7
+PROTOCOL_VERSION = 8
 
-Scalar = bool | int | float | str | None
+Scalar = bool | int | float | str | list[str] | None
 BlockIds = tuple[list[Count], ...]  # a list for each KV cache group
 
 # All that the scheduler can ask of a stage, other than to run a step.
@@ -38,6 +38,8 @@ Method = Literal[
     "compile_or_warm_up_model",
     "extend_kv_cache",
     "set_reasoning",
+    "use_adapters",
+    "add_adapter",
 ]
 
 
@@ -71,6 +73,7 @@ class Offer(Wire):
     digest: str | None = None  # a closer fingerprint, where the stage can give one
     as_shard: "Offer | None" = None  # the same, if its name rightly calls it a prime-vllm shard
     has_draft_head: bool = False
+    wants_draft_head: bool = True  # rank 0's word counts
 
 
 class Hello(Wire, tag=1):
@@ -86,7 +89,7 @@ class Stage(Wire):
     # In a pool: which of the node's devices, and its room for KV cache.
     device: Count = 0
     kv_bytes: Bytes = 0
-    has_draft_head: bool = False  # on fixed ranks: the model's own, among this stage's weights
+    has_draft_head: bool = False  # on fixed ranks: the model's own is here, and may be used
 
 
 Stages = tuple[Stage, ...]
@@ -151,6 +154,7 @@ class NewRequest(Wire):
     replay_start: Count
     block_ids: BlockIds
     sampling: bytes
+    adapter: str | None = None
 
 
 class RunningRequests(Wire):

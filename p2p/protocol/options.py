@@ -16,6 +16,8 @@ ADOPTED = frozenset(
     disable_sliding_window disable_hybrid_kv_cache_manager prefix_match_unit
     mamba_block_size mamba_cache_dtype mamba_ssm_cache_dtype
     max_logprobs logprobs_mode use_fp64_gumbel enable_trace_replay
+    enable_lora max_loras max_lora_rank max_expert_lora_rank lora_dtype lora_target_modules
+    enable_lora_embedding_modules enable_mixed_moe_lora_format enable_moe_shared_loras
     """.split()  # noqa: SIM905
 )
 
@@ -52,7 +54,7 @@ _ONE_STAGE_ONLY = frozenset(
     data_parallel_size decode_context_parallel_size
     prefill_context_parallel_size nnodes device_ids distributed_executor_backend scheduler_cls
     async_scheduling load_format diffusion_config
-    enable_lora enable_prompt_embeds enable_sleep_mode return_sampling_mask
+    enable_prompt_embeds enable_sleep_mode return_sampling_mask
     enable_return_routed_experts aux_output_config kv_transfer_config kv_offloading_size
     ec_transfer_config weight_transfer_config kv_sharing_fast_prefill
     model_share_config enable_prefill_hold

@@ -41,6 +41,7 @@ class Connect:
     output_address: str
     max_queued: int
     tool_parser: str | None  # unless its flags name one
+    adapters: dict[str, str]  # each one's folder
 
 
 @dataclass(frozen=True)

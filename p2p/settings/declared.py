@@ -1,5 +1,6 @@
 """Each setting, once: its type, default, help and variable."""
 
+import json
 import math
 import os
 import re
@@ -24,6 +25,7 @@ from p2p.transport.options import MAX_WORLD_SIZE, LinkOptions, is_address
 from p2p.transport.roster_file import read_roster
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MAX_ADAPTERS = 64
 HEALTHY_SILENCE_S, SILENCE_S = 2, 10
 MAX_SILENCE_S = 30  # QUIC gives a connection up by then, and that cannot be set
 
@@ -57,6 +59,30 @@ def _address(text: str) -> str:
 
 
 Address = Annotated[str, AfterValidator(_address)]
+
+
+def _adapter(text: str) -> str:
+    """vLLM also takes a JSON object."""
+    if text.lstrip().startswith("{"):
+        stated = json.loads(text)
+        text = f"{stated.get('name', '')}={stated.get('path', '')}"
+    if not all(text.partition("=")):
+        raise ValueError("give NAME=PATH")
+    return text
+
+
+def _distinct(adapters: list[str]) -> list[str]:
+    if len({each.partition("=")[0] for each in adapters}) < len(adapters):
+        raise ValueError("give each adapter a name of its own")
+    return adapters
+
+
+Adapters = Annotated[
+    list[Annotated[str, AfterValidator(_adapter)]],
+    Field(max_length=MAX_ADAPTERS),
+    _if_text(lambda text: [text]),
+    AfterValidator(_distinct),
+]
 
 
 class Group:
@@ -103,6 +129,7 @@ class Settings(BaseModel):
     )
     revision: str | None = MODEL("REV", "a branch, tag or commit on the Hub")
     layers: Counts | None = MODEL("A,B,...", "each stage's layer count, for a whole model")
+    lora_modules: Adapters | None = MODEL("NAME=PATH...", "LoRA adapters, which rank 0 hands out")
     download_dir: HomePath | None = MODEL("DIR", "where models are cached", env="CACHE_DIR")
     log_level: LogLevel | None = MODEL("LEVEL", "debug, info, warning or error, for vLLM too")
 
@@ -113,6 +140,7 @@ class Settings(BaseModel):
     gpu_memory_utilization: float | None = ENGINE("SHARE", "of the GPU's memory", gt=0, le=1)
     trust_remote_code: bool | None = ENGINE("", "run the model's own code")
     enforce_eager: bool | None = ENGINE("", "no compiling, no CUDA graphs")
+    enable_lora: bool | None = ENGINE("", "as in vLLM; --lora-modules implies it")
     tensor_parallel_size: Positive | None = ENGINE("N", "this stage's GPUs, or auto for all")
     engine_args: Arguments = ENGINE(None, "any other of vLLM's engine arguments", {})
 

@@ -5,7 +5,10 @@ ADDS_RESIDUAL = frozenset(
     """
     DeepseekV2ForCausalLM DeepseekV3ForCausalLM Gemma2ForCausalLM Gemma3ForCausalLM
     Gemma3ForConditionalGeneration Glm4MoeForCausalLM GptOssForCausalLM MistralForCausalLM
-    MixtralForCausalLM Qwen3ForCausalLM Qwen3MoeForCausalLM
+    KimiK25ForConditionalGeneration Llama4ForCausalLM Llama4ForConditionalGeneration
+    MiniMaxM2ForCausalLM MixtralForCausalLM Qwen3ForCausalLM Qwen3MoeForCausalLM
+    Qwen3NextForCausalLM Qwen3_5ForCausalLM Qwen3_5ForConditionalGeneration Qwen3_5MoeForCausalLM
+    Qwen3_5MoeForConditionalGeneration
     """.split()  # noqa: SIM905
 )
 

@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import msgspec
@@ -16,7 +16,7 @@ from p2p.shards import side_files
 from p2p.shards.config import Config, read_config
 from p2p.shards.files import as_utf8
 from p2p.shards.headers import Tensor, read_header
-from p2p.shards.layout import Layout, UnknownLayout, find_layout
+from p2p.shards.layout import Layout, UnknownLayout, find_layout, in_draft_head
 from p2p.shards.store import Store
 from p2p.shards.weight_files import INDEX, find_weight_files
 
@@ -48,6 +48,13 @@ class Checkpoint:
     def check_side_files(self) -> None:
         for name in self.side_files:
             self.store.check_size(name, side_files.MAX_BYTES)
+
+    def without_draft_head(self) -> "Checkpoint":
+        """The same model, none of whose stages holds its MTP head."""
+        if not (unused := {t for t in self.layout.last if in_draft_head(t.name, self.layout)}):
+            return self
+        used = [tensor for tensor in self.tensors if tensor not in unused]
+        return replace(self, layout=find_layout(used, self.config, self.store.name))
 
     @cached_property
     def dtype(self) -> str:

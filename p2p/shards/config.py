@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from p2p.errors import P2PError
+from p2p.shards import gguf
 from p2p.shards.files import MIB, parse_object
 from p2p.shards.store import Store
 
@@ -69,6 +70,10 @@ class Config:
 
 
 def read_config(store: Store) -> Config:
+    files = [name for name in store.sizes if name.endswith((".safetensors", ".gguf"))]
+    if files and all(name.endswith(".gguf") for name in files):
+        size = min(store.sizes[files[0]], gguf.HEAD_BYTES)
+        raise gguf.refusal(store.name, store.read(files[0], 0, size) if size else b"")
     if "config.json" not in store.sizes:
         raise P2PError(
             f"{store.name} has no config.json. Give a model in the Transformers format, "

@@ -57,6 +57,11 @@ class Layout:
         return tensor.name.removeprefix(self.prefix).partition(".")[2]
 
 
+def in_draft_head(name: str, layout: Layout) -> bool:
+    """Of a tensor that the last stage holds besides its layers."""
+    return bool(_DRAFT_HEAD.search(name)) or name.startswith(layout.prefix)
+
+
 def has_draft_head(names: Iterable[str], num_layers: int) -> bool:
     """Many copies of a model have lost the MTP head that their config still names."""
     past_the_last = f"layers.{num_layers}."
@@ -105,9 +110,10 @@ def find_layout(tensors: Sequence[Tensor], config: Config, model: str) -> Layout
 
 
 def _decoder_stack(stacks: dict[str, dict[int, list[Tensor]]], count: int, model: str) -> str:
-    def weight(prefix: str) -> tuple[bool, int]:
+    def weight(prefix: str) -> tuple[bool, bool, int]:
         size = sum(tensor.size for layer in stacks[prefix].values() for tensor in layer)
-        return not (_OTHER_SENSE.search(prefix) or _DRAFT_HEAD.search(prefix)), size
+        is_text = not (_OTHER_SENSE.search(prefix) or _DRAFT_HEAD.search(prefix))
+        return is_text, "language_model" in prefix, size
 
     if not stacks:
         raise UnknownLayout(

@@ -51,19 +51,21 @@ class StageSource:
     # The same files as a prime-vllm shard, where only the name says so. The stages then compare.
     as_shard: "StageSource | None" = None
     _digest: Callable[[], str | None] = field(repr=False, compare=False)
-    _prepare: Callable[[Split], StageWeights] = field(repr=False, compare=False)
+    _prepare: Callable[[Split, bool], StageWeights] = field(repr=False, compare=False)
+    # Gives a folder with the model's small files. None if there are no weights to download.
+    preview: Callable[[], Path] | None = field(default=None, repr=False, compare=False)
 
     def digest(self) -> str | None:
         """A closer fingerprint, if one can be had. It reads a little of every tensor."""
         with disk_errors():
             return self._digest()
 
-    def prepare(self, split: Split) -> StageWeights:
+    def prepare(self, split: Split, with_draft_head: bool = True) -> StageWeights:
         """Download what is missing of this stage's weights, and check them."""
         if self.as_shard and sum(split) > self.num_layers:
             return self.as_shard.prepare(split)
         with disk_errors():
-            return self._prepare(tuple(split))
+            return self._prepare(tuple(split), with_draft_head)
 
 
 @disk_errors()
@@ -115,6 +117,9 @@ def locate(
         as_shard=as_renumbered(*named) if named else None,
         _digest=lambda: checkpoint.digest,
         _prepare=partial(_prepare_whole, checkpoint, rank, cache),
+        preview=None
+        if all(map(store.is_here, checkpoint.metadata))
+        else partial(derive_folder, checkpoint, config, checkpoint.tensors, cache),
     )
 
 
@@ -126,6 +131,7 @@ def _shard(store: Store, manifest: Manifest, cache: Cache) -> StageSource:
             f"{store.where('config.json')} gives {config.num_layers} layers, but the shard was cut "
             f"from a model with {sum(manifest.split)}. Put the original config.json back."
         )
+    files = [name for name in manifest.files if name in store.sizes]
     return StageSource(
         kind="shard",
         index=manifest.index,
@@ -139,10 +145,18 @@ def _shard(store: Store, manifest: Manifest, cache: Cache) -> StageSource:
         has_draft_head=has_draft_head(manifest.tensors, config.num_layers),
         _digest=lambda: manifest.digest,
         _prepare=partial(_prepare_shard, store, manifest, cache),
+        preview=None if all(map(store.is_here, files)) else partial(_small_files, store, files),
     )
 
 
-def _prepare_shard(store: Store, manifest: Manifest, cache: Cache, split: Split) -> StageWeights:
+def _small_files(store: Store, files: list[str]) -> Path:
+    store.fetch(name for name in files if not name.endswith(".safetensors"))
+    return store.folder
+
+
+def _prepare_shard(
+    store: Store, manifest: Manifest, cache: Cache, split: Split, _: bool
+) -> StageWeights:
     if split != manifest.split:
         raise P2PError(
             f"{store.name} was cut as {split_text(manifest.split)} layers, but the pipeline uses "
@@ -158,13 +172,21 @@ def _weights_in(folder: Path, manifest: Manifest) -> StageWeights:
     return StageWeights(folder, {name: (paths[f], name) for name, f in manifest.tensors.items()})
 
 
-def _prepare_whole(checkpoint: Checkpoint, rank: int, cache: Cache, split: Split) -> StageWeights:
-    store = checkpoint.store
+def _prepare_whole(
+    checkpoint: Checkpoint, rank: int, cache: Cache, split: Split, with_draft_head: bool
+) -> StageWeights:
+    store, whole = checkpoint.store, checkpoint
     _check_stage(split, rank, checkpoint.config)
+    folder = cache.own / "stages-v1" / store.name.replace("/", "--")
+    folder = folder / f"{store.revision}-{_digest(split)}" / f"shard_{rank}"
+    if not with_draft_head and rank == len(split) - 1 and not (folder / MANIFEST).is_file():
+        checkpoint = whole.without_draft_head()
+    if checkpoint is not whole:
+        folder = folder.parent.with_name(f"{folder.parent.name}-no-head") / folder.name
     tensors = checkpoint.layout.of_stage(layers_of(split, rank))
     files = sorted({tensor.file for tensor in tensors})
     if len(split) > 1 and not all(map(store.is_here, files)):
-        return _download_stage(checkpoint, split, rank, cache)
+        return _download_stage(checkpoint, split, rank, cache, folder)
 
     store.fetch([*checkpoint.side_files, *files])
     paths = {file: store.folder / file for file in files}
@@ -180,11 +202,10 @@ def _first_bytes(store: Store, name: str) -> bytes:
     return store.read(name, 0, min(4, store.sizes[name]))
 
 
-def _download_stage(checkpoint: Checkpoint, split: Split, rank: int, cache: Cache) -> StageWeights:
+def _download_stage(
+    checkpoint: Checkpoint, split: Split, rank: int, cache: Cache, folder: Path
+) -> StageWeights:
     """Cut this stage's shard straight from the Hub into the cache."""
-    store = checkpoint.store
-    name = store.name.replace("/", "--")
-    folder = cache.own / "stages-v1" / name / f"{store.revision}-{_digest(split)}" / f"shard_{rank}"
     if (folder / MANIFEST).is_file():
         kept = open_folder(folder)
         manifest = read_record(kept, MANIFEST, Manifest)
@@ -199,7 +220,7 @@ def _download_stage(checkpoint: Checkpoint, split: Split, rank: int, cache: Cach
 
 
 def _prepare_renumbered(
-    checkpoint: Checkpoint, rank: int, cache: Cache, split: Split
+    checkpoint: Checkpoint, rank: int, cache: Cache, split: Split, _: bool
 ) -> StageWeights:
     store, layout = checkpoint.store, checkpoint.layout
     config = renumbered.whole_config(checkpoint.config, sum(split), store.where("config.json"))

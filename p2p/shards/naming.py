@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 from p2p.errors import P2PError
+from p2p.shards import gguf
 from p2p.shards.store import Cache, Store, open_folder
 
 
@@ -22,6 +23,9 @@ def open_store(model: str, revision: str | None, cache: Cache, part: str | None 
                 "Copy that shard here, or check RANK and WORLD_SIZE."
             )
         return open_folder(path / part)
+    if path.is_file() and path.suffix == ".gguf":
+        with path.open("rb") as file:
+            raise gguf.refusal(model, file.read(gguf.HEAD_BYTES))
     if path.is_file():
         raise P2PError(f"{model} is a file. Give the model's folder, the one with config.json.")
     if re.fullmatch(r"shard_[0-9]+", path.name):

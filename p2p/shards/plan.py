@@ -52,7 +52,33 @@ def kv_sources(config: Config) -> dict[int, int]:
 def possible_cuts(config: Config) -> list[int]:
     """The layers, after layer 0, with which a stage may start."""
     barred = {cut for to, source in kv_sources(config).items() for cut in range(source + 1, to + 1)}
-    return [cut for cut in range(1, config.num_layers) if cut not in barred]
+    return [cut for cut in range(_first_cut(config), config.num_layers) if cut not in barred]
+
+
+def _first_cut(config: Config) -> int:
+    """Qwen3-VL adds its images to the first layers, which vLLM wants on the first stage."""
+    vision = config.whole.get("vision_config")
+    added = vision.get("deepstack_visual_indexes") if isinstance(vision, dict) else None
+    return max(len(added), 1) if isinstance(added, list) else 1
+
+
+def good_cuts(config: Config, stages: int = 2) -> list[int]:
+    """Those of them that part no layer from its attention indexer, if they are enough.
+
+    Else the indexer's choices would cross the link too: 8 KiB a token.
+    """
+    stated = config.per_layer("indexer_types", "index_topk_pattern")
+    every, offset = config.number("index_topk_freq") or 1, config.text.get("index_skip_topk_offset")
+    offset = offset if type(offset) is int else 2
+
+    def borrows(layer: int) -> bool:
+        return (
+            stated[layer] in ("shared", "S") if stated else max(layer - offset + 1, 0) % every > 0
+        )
+
+    possible = possible_cuts(config)
+    good = [cut for cut in possible if not borrows(cut)]
+    return good if len(good) >= stages - 1 else possible
 
 
 def stateless_layers(config: Config) -> set[int]:
@@ -73,6 +99,11 @@ def check_split(split: Split, config: Config) -> None:
         )
     possible = possible_cuts(config)
     for cut in accumulate(split[:-1]):
+        if cut < (first := _first_cut(config)):
+            raise P2PError(
+                f"the split {split_text(split)} gives the first stage {cut} layers, and vLLM needs "
+                f"{first} there, to which this model adds its images."
+            )
         if cut not in possible:
             layer, source = next((k, v) for k, v in kv_sources(config).items() if v < cut <= k)
             raise P2PError(
@@ -144,7 +175,7 @@ def least_peak(
     count, stages = config.num_layers, len(shares)
     if stages > count:
         raise P2PError(f"cannot cut {count} layers into {stages} stages. Use at most {count}.")
-    edges = [0, *possible_cuts(config), count]
+    edges = [0, *good_cuts(config, stages), count]
     if stages >= len(edges):
         raise P2PError(
             f"cannot cut this model into {stages} stages: layers that share a KV cache must stay "

@@ -105,6 +105,4 @@ def _without_safetensors(names: Iterable[str]) -> str:
             "load the model in Transformers and save it with save_pretrained(), "
             "which writes safetensors."
         )
-    if "gguf" in suffixes:
-        return "has only GGUF weights. Use the model's safetensors version."
     return "has no .safetensors files. Copy or download the model's weights too."

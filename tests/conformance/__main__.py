@@ -13,7 +13,7 @@ def main():
     parser = argparse.ArgumentParser("python -m tests.conformance", description=__doc__)
     parser.add_argument("names", nargs="*", help="only these; the table is then left as it is")
     parser.add_argument("--keep", type=Path, help="a folder for the checkpoints and logs")
-    parser.add_argument("--stages", type=int, nargs="+", default=[3, 2, 1])
+    parser.add_argument("--stages", type=int, nargs="+", default=[1, 2, 3])
     parser.add_argument("--jobs", type=int, default=2)
     options = parser.parse_args()
     isolate()
@@ -26,7 +26,7 @@ def main():
             folder = (options.keep or Path(scratch)) / name
             folder.mkdir(parents=True, exist_ok=True)
             verdict = sweep.check(name, folder.resolve(), options.stages)
-        print(f"{name}: {verdict.kind}. {verdict.reason}", flush=True)
+        print(f"{name}: {verdict.kind}. {verdict.detail or verdict.reason}", flush=True)
         return name, verdict
 
     settle_fork_server()

@@ -7,15 +7,15 @@ from tests.support.ranks import ROOT
 
 PAGE = ROOT / "docs" / "models.md"
 _TABLE = re.compile(r"^\| Result \|.*\n(\|.*\n)+", re.MULTILINE)
-_ORDER = {"exact": 0, "needs a GPU": 1, "refused": 2}
+_ORDER = ["exact", "as in vLLM", "needs a GPU", "refused", "not checked", "WRONG", "FAILED"]
 
 
 def write(verdicts):
     groups = defaultdict(list)
     for name, verdict in sorted(verdicts.items(), key=lambda item: item[0].lower()):
-        groups[verdict.kind, verdict.reason.replace(name, "it")].append(short(name))
+        groups[verdict.kind, verdict.reason].append(short(name))
     lines = ["| Result | Why | Architectures |", "| --- | --- | --- |"]
-    for kind, reason in sorted(groups, key=lambda group: (_ORDER.get(group[0], 3), group)):
+    for kind, reason in sorted(groups, key=lambda group: (_ORDER.index(group[0]), group)):
         names = groups[kind, reason]
         lines.append(f"| {kind} ({len(names)}) | {reason} | {', '.join(names)} |")
     PAGE.write_text(_TABLE.sub(lambda _: "\n".join(lines) + "\n", PAGE.read_text(), count=1))

@@ -8,7 +8,7 @@ import json
 import sys
 from pathlib import Path
 
-from tests.conformance.changes import CHANGES, VARIANTS
+from tests.conformance.changes import CHANGES, MODEL_TYPES, VARIANTS, WITH_IMAGE_PROCESSOR
 from tests.support import checkpoints
 
 TOKENS = 12
@@ -49,11 +49,9 @@ _UNSAID = {"num_key_value_heads", "num_experts_per_tok", "head_dim"}  # None in 
 # A tower for images or sound is never run, so one narrow layer of it will do.
 _TOWER = dict.fromkeys(["num_hidden_layers", "depth", "encoder_layers", "num_layers"], 1)
 _TOWER |= dict.fromkeys(["num_attention_heads", "num_heads", "num_key_value_heads"], 4)
-_TOWER |= dict.fromkeys(
-    "hidden_size embed_dim intermediate_size encoder_ffn_dim out_hidden_size text_hidden_size"
-    " alignment_intermediate_size projector_hidden_size output_dim".split(),
-    128,
-)
+_WIDTHS = """hidden_size embed_dim intermediate_size encoder_ffn_dim out_hidden_size output_dim
+    text_hidden_size alignment_intermediate_size projector_hidden_size"""
+_TOWER |= dict.fromkeys(_WIDTHS.split(), 128)
 
 
 def architectures():
@@ -89,6 +87,10 @@ def _shrunk(config, text, changes):
     for key, value in list(values.items()):
         if key in config.sub_configs and value is not None:
             values[key] = _shrunk(getattr(config, key), text, changes)
+        elif key == "vision_config" and config.model_type.startswith("gemma4"):
+            values[key] = _shrunk(config.sub_configs[key](), text, changes)
+        elif key == "vision_feature_layer" and isinstance(value, list):
+            values[key] = [0] * len(value)
         elif key.endswith("_token_id"):
             values[key] = _SMALL.get(key, value)
         elif key in sizes and (value > 0 if type(value) is int else key in _UNSAID):
@@ -97,6 +99,8 @@ def _shrunk(config, text, changes):
             kinds = list(dict.fromkeys(map(json.dumps, value)))
             values[key] = [json.loads(kinds[n % len(kinds)]) for n in range(count)]
     values.pop("per_layer_config", None)
+    if "tie_word_embeddings" in values and hasattr(text, "tie_word_embeddings"):
+        values["tie_word_embeddings"] = changes.get("tie_word_embeddings", text.tie_word_embeddings)
     if config is text and "kv_lora_rank" in values:
         values |= {"num_key_value_heads": 4, "head_dim": 16, "qk_head_dim": 48}
     return values | copy.deepcopy(changes) if config is text else values
@@ -121,30 +125,34 @@ def _rotations(parameters):
 def build(name, folder, **changes):
     """Returns the model, which is also saved in `folder`."""
     import torch
+    from transformers.models.auto import IMAGE_PROCESSOR_MAPPING
 
     kind, config = model_class(name), small_config(name, **changes)
     with torch.device("meta"):
         size = kind._from_config(config).num_parameters()
     assert size <= _MAX_PARAMETERS, f"{size} parameters are left after shrinking"
+    torch.set_num_threads(1)  # Beside another test, threads would mostly wait for each other.
     torch.manual_seed(0)
     model = kind._from_config(config, dtype=torch.float32, attn_implementation="eager").eval()
     checkpoints.randomize(model)
     model.save_pretrained(folder)
     saved = json.loads((folder / "config.json").read_text())
     saved["architectures"] = [VARIANTS.get(name, name)]
-    saved["model_type"] = CHANGES.get(name, {}).get("model_type", saved["model_type"])
+    saved["model_type"] = MODEL_TYPES.get(name, saved["model_type"])
     (folder / "config.json").write_text(json.dumps(saved, indent=2))
     checkpoints.save_tokenizer(folder)
+    if name in WITH_IMAGE_PROCESSOR:
+        next(iter(IMAGE_PROCESSOR_MAPPING[type(config)].values()))().save_pretrained(folder)
     return model
 
 
-def greedy(model, token_ids):
+def greedy(model, token_ids, tokens=TOKENS):
     """With no cache, which is the part of a model that Transformers most often has wrong."""
     import torch
 
     ids = torch.tensor([token_ids])
     with torch.no_grad():
-        for _ in range(TOKENS):
+        for _ in range(tokens):
             logits = model(input_ids=ids, use_cache=False).logits
             ids = torch.cat([ids, logits[:, -1:].argmax(-1)], dim=1)
     return ids[0, len(token_ids) :].tolist()

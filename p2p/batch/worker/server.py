@@ -63,6 +63,11 @@ class Server:
         for name in _SET_BY_US:
             if any(flag.partition("=")[0] == name for flag in flags):
                 raise P2PError(f"leave {name} out: a worker sets it for the server that it starts.")
+        if any(re.match("--(lora.modules|enable.lora)", flag) for flag in flags):
+            raise P2PError(
+                "a worker's own server takes no LoRA adapters. Start `p2p serve --lora-modules`, "
+                "and give its base URL, with the adapter's name as the model."
+            )
         if self._how.nodes == 1:
             flags.append("--rank=0")
         flags.append("--drain-timeout=0")

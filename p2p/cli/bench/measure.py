@@ -14,14 +14,18 @@ from p2p.cli.bench.runs import Run, Workload, timed
 from p2p.data.prompts import requests_from_texts
 from p2p.engine.leader import timing
 from p2p.errors import P2PError
+from p2p.node.holding import adapters_of
 
 if TYPE_CHECKING:
     from p2p.engine.leader.generator import Generator
 
 
 def measure(generator: "Generator", workload: Workload, depth: int | None = None) -> Run:
-    """`depth` fixes a ring's steps in flight: 1 is lockstep."""
+    """`depth` fixes a ring's steps in flight: 1 is lockstep. Requests take adapters in turn."""
     requests = requests_from_texts(workload.texts(), chat=workload.is_chat)
+    if adapters := adapters_of(generator.leader.settings):
+        for number, request in enumerate(requests):
+            request.extra["model"] = adapters[number % len(adapters)].name
     sampling = {"temperature": 0, "max_tokens": workload.tokens, "ignore_eos": not workload.is_chat}
     if not generator.engine.reset_prefix_cache():
         raise P2PError("vLLM would not clear its prefix cache, so runs cannot be compared.")

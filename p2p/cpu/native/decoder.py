@@ -51,9 +51,9 @@ def run_layers(
     """Updates the hidden states in place.
 
     A row of `layers` holds addresses: the cache's, two norms' weights, and the weight and bias of
-    four products, each with its code if quantized. `buffers` are the hidden states, and room for rows
-    of that width, of the widest product and of the widest input. `threads` are for products and for
-    attention.
+    four products, each with its code if quantized. `buffers` are the hidden states, and room for
+    rows of that width, of the widest product and of the widest input. `threads` are for products
+    and for attention.
     """
     like, (rows, width, inner), (x, narrow, wide, mixed) = likes[0], sizes, buffers
     heads, kv_heads, size = len(rule[3]), cache[4], cache[5]

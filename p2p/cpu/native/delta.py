@@ -1,4 +1,4 @@
-"""The gated delta rule, a token at a time. A head's state stays in the cache over a whole prompt."""
+"""The gated delta rule, a token at a time, on strips of the state that fit the nearest cache."""
 
 from typing import Any
 

@@ -69,6 +69,13 @@ class RingPPHandler(PPHandler):
         samples = compute_need_sampled_mask(input_batch)
         return samples is not None and bool(samples.all())
 
+    def send_positions(self, output: Any, positions: torch.Tensor) -> Any:
+        """All that leaves a stage passes here. MiniCPM's has a residual of None, and expects one."""
+        for name, tensor in output.tensors.items():
+            if tensor is None:
+                output.tensors[name] = torch.zeros_like(output.tensors["hidden_states"])
+        return super().send_positions(output, positions)
+
     def broadcast(self, *sampled: Any) -> None:
         """The step's result carries the tokens."""
 

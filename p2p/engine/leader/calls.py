@@ -1,6 +1,6 @@
 """vLLM's start-up calls to the stages, kept so that they can be made again in each new epoch."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from p2p.engine import values
@@ -9,6 +9,8 @@ from p2p.engine.leader.ring import Ring, RingBroken, StageLost
 from p2p.errors import P2PError
 from p2p.protocol import messages
 from p2p.protocol.messages import Call, Method, ProtocolError, Reply
+from p2p.shards.adapters import Adapter
+from p2p.shards.plan import layers_of
 
 # On fixed ranks, a newcomer must answer these as the stage before it did.
 _DESCRIBING = ("load", "get_kv_cache_layer_configs", "extensible_kv_cache_unsupported_reason")
@@ -23,6 +25,7 @@ class _Made(NamedTuple):
 class Calls:
     def __init__(self, ring: Ring, model_config: Any) -> None:
         self._ring, self._model_config = ring, model_config
+        self._adapters: Sequence[Adapter] = ()
         self._made: list[_Made] = []
         self._turns: list[list[int]] = []
         self.kv_blocks: dict[int, int] = {}  # that each stage holds, if it has a cache
@@ -31,17 +34,44 @@ class Calls:
     def ask(self, method: Method, args: tuple[Any, ...]) -> list[Any]:
         """Every stage's answer."""
         call = Call(method, values.pack(args))
+        [answers] = self._through_losses(lambda: self._exchange([call]))
+        self._made.append(_Made(call, list(map(values.pack, answers))))
+        return answers
+
+    def give(self, adapters: Sequence[Adapter]) -> None:
+        """From now on, every stage that joins is sent its part of each."""
+        self._adapters = adapters
+        self._through_losses(self._hand_out)
+
+    def _through_losses(self, work: Callable[[], Any]) -> Any:
         while True:
             try:
-                [answers] = self._exchange([call])
-                break
+                return work()
             except StageLost:
                 self.join()
             except ProtocolError as error:
                 self._ring.lose(error)
                 self.join()
-        self._made.append(_Made(call, list(map(values.pack, answers))))
-        return answers
+
+    def _hand_out(self) -> None:
+        ring, digests = self._ring, {each.name: each.digest for each in self._adapters}
+        if not digests:
+            return
+        assert ring.joined is not None
+        [lacking] = self._exchange([Call("use_adapters", values.pack((digests,)))])
+        split = ring.joined.split
+        for adapter in self._adapters:
+            stages = [
+                n
+                for n, names in enumerate(lacking)
+                if type(names) is list and adapter.name in names
+            ]
+            for stage in stages:
+                part = adapter.part(layers_of(split, stage), sum(split))
+                given = adapter.name, adapter.digest, adapter.config, part
+                ring.send(stage, Call("add_adapter", values.pack(given)))
+            for _ in stages:
+                ring.receive(Reply, waiting_for=f"the stages to load the adapter {adapter.name}")
 
     def answers(self, method: Method) -> list[Any]:
         """What the stages of the present plan said to the latest such call."""
@@ -62,7 +92,8 @@ class Calls:
             stages, self.kv_blocks = range(ring.stages), {}
             self._turns = [[stage] for stage in stages] if take_turns else [list(stages)]
             try:
-                return self._repeat()
+                self._repeat()
+                return self._hand_out()
             except StageLost:
                 continue
             except RingBroken:

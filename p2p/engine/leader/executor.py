@@ -18,6 +18,7 @@ from p2p.engine.compat import patches, reasoning
 from p2p.engine.leader.calls import Calls
 from p2p.engine.leader.ring import Ring
 from p2p.errors import P2PError
+from p2p.node.holding import adapters_of
 from p2p.planning.meter import Meter
 from p2p.planning.pacing import Pacer
 from p2p.protocol import options
@@ -25,6 +26,7 @@ from p2p.protocol.messages import Method, ProtocolError, Result, Scalar, Suggest
 from p2p.protocol.pool_messages import Startup
 from p2p.protocol.stamps import Trip, Work
 from p2p.settings import Settings
+from p2p.shards import adapters
 
 # Requests hold no media, so no stage need be asked these.
 _KNOWN_ANSWERS = {
@@ -97,7 +99,10 @@ class RingExecutor(Executor):
         self.meter = Meter(ring.stages)
         self._pace_anew()
         limits = {name: int(os.environ[name]) for name in options.LIMITS if name in os.environ}
-        shared = model_wide(config, settings.engine_options)
+        self._adapters = adapters_of(settings)
+        shared = model_wide(
+            config, adapters.engine_options(self._adapters, settings.engine_options)
+        )
         by_mtp = bool(config.speculative_config and config.speculative_config.method == "mtp")
         self.calls.ask("configure", (shared, config.num_speculative_tokens, limits, by_mtp))
         self._scheduled: SchedulerOutput | None = None
@@ -152,6 +157,17 @@ class RingExecutor(Executor):
             raise P2PError(f"a ring of stages cannot run vLLM's call {method!r} now.")
         return _done(answers) if non_block else answers
 
+    def add_lora(self, request: Any) -> bool:
+        """The stages have had them since they started, and know them by name."""
+        if not any(
+            (each.name, str(each.store.folder)) == (request.lora_name, request.lora_path)
+            for each in self._adapters
+        ):
+            raise P2PError(
+                "a ring takes its adapters as it starts. Add this one to --lora-modules."
+            )
+        return True
+
     def get_kv_cache_layer_configs(self) -> list[dict[str, Any]]:
         self._kv_layers = super().get_kv_cache_layer_configs()
         # vLLM plans a cache for each. In a pool nothing else of the config depends on the cut.
@@ -176,6 +192,7 @@ class RingExecutor(Executor):
 
     def finish_starting(self) -> None:
         self.calls.ask("set_reasoning", reasoning.token_ids(self._config))
+        self.calls.give(self._adapters)
         self._follow_plan()
         if self.ring.is_pool:
             self.ring.tell(Startup(self.calls.frames, self._config.model_config.max_model_len))

@@ -43,6 +43,7 @@ class _Server:
 
     async def run(self) -> None:
         from vllm.entrypoints.launchers.api_server import entry
+        from vllm.entrypoints.openai.models.protocol import LoRAModulePath
         from vllm.usage.usage_lib import UsageContext
         from vllm.v1.engine.async_llm import AsyncLLM
 
@@ -74,6 +75,7 @@ class _Server:
             args.fingerprint_mode, args.fingerprint_value = "custom", self._connect.fingerprint
         if self._connect.tool_parser and not args.tool_call_parser:
             args.tool_call_parser, args.enable_auto_tool_choice = self._connect.tool_parser, True
+        args.lora_modules = [LoRAModulePath(*each) for each in self._connect.adapters.items()]
         front.wrap_middleware(self._extend)
         listening = socket.socket(fileno=self._start.socket_fd)
         args.host, args.port = listening.getsockname()[:2]

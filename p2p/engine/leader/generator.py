@@ -6,6 +6,7 @@ from typing import Any
 
 import jinja2
 from vllm.exceptions import ChatTemplateResolutionError, VLLMClientError
+from vllm.lora.request import LoRARequest
 from vllm.renderers.params import ChatParams
 from vllm.sampling_params import (
     RepetitionDetectionParams,
@@ -21,6 +22,7 @@ from p2p.data.results.writer import Completion
 from p2p.engine import failures
 from p2p.engine.leader import core
 from p2p.engine.leader.context import Leader
+from p2p.node.holding import adapters_of
 
 # Between two steps, so that the ring starts on the first prompts while the rest are tokenized.
 _ADMITTED_AT_ONCE = 64
@@ -44,6 +46,12 @@ class Generator:
             engine = LLMEngine(leader.config, executor, log_stats=False)
         self.leader, self.engine = leader, engine
         self.executor = core.attach(engine.engine_core.engine_core, leader)
+        self._adapters = {
+            each.name: LoRARequest(each.name, number, str(each.store.folder))
+            for number, each in enumerate(adapters_of(leader.settings), 1)
+        }
+        for adapter in self._adapters.values():
+            engine.add_lora(adapter)
         self._model_defaults = engine.model_config.get_diff_sampling_param()
         end_ids = engine.model_config.try_get_generation_config().get("eos_token_id")
         self._end_ids = [end_ids] if isinstance(end_ids, int) else end_ids or []
@@ -111,12 +119,26 @@ class Generator:
                 new_turn = {"add_generation_prompt": not template.get("continue_final_message")}
                 chat = ChatParams(chat_template_kwargs=new_turn | named | template)
                 _, [prompt] = renderer.render_chat([request.messages], chat)
-            self.engine.add_request(str(position), prompt, params)
+            self.engine.add_request(
+                str(position), prompt, params, lora_request=self._adapter(request)
+            )
         except ChatTemplateResolutionError:
             return 'this model has no chat template. Send a "prompt", without --chat.'
         except (VLLMClientError, ValueError, TypeError, jinja2.TemplateError) as error:
             return failures.describe(error)
         return None
+
+    def _adapter(self, request: Request) -> LoRARequest | None:
+        """A row's "model" names an adapter, or the model itself. It may leave out the only one."""
+        adapters, name = self._adapters, request.extra.get("model")
+        if not adapters or name == self.leader.settings.model:
+            return None
+        if name is None and len(adapters) == 1:
+            [name] = adapters
+        if not isinstance(name, str) or name not in adapters:
+            known = ", ".join([*adapters, self.leader.settings.model])
+            raise ValueError(f'"model" must say which of these is to answer: {known}.')
+        return adapters[name]
 
     def _params(self, given: Mapping[str, Any]) -> SamplingParams:
         # With no length from anywhere, an answer runs until it ends or the context is full.

@@ -17,6 +17,7 @@ from p2p.engine.leader import core, parsers
 from p2p.engine.leader.context import Leader
 from p2p.engine.leader.observer import Observer
 from p2p.errors import P2PError
+from p2p.node.holding import adapters_of
 from p2p.serve.front import Connect, Front, Stop
 
 _PUBLISH_S = 0.25
@@ -44,6 +45,7 @@ class Server:
             sockets[1],
             settings.max_queued,
             tool_parser,
+            {each.name: str(each.store.folder) for each in adapters_of(settings)},
         )
         # It may still be importing, and the message is larger than the pipe.
         sending = threading.Thread(target=front.send, args=(connect,), daemon=True)

@@ -58,7 +58,7 @@ class RingTransport(PPTransport):
         self.inputs = runner.intermediate_tensors
         model = type(runner.get_model())
         self._adds_residual = (
-            model.__module__.startswith("vllm.model_executor.models.")
+            model.__module__.startswith(("vllm.model_executor.models.", "vllm.models."))
             and model.__name__ in ADDS_RESIDUAL
         )
 

@@ -26,6 +26,7 @@ from p2p.protocol.stamps import StageTime
 log = logging.getLogger(__name__)
 
 _REPORT_EVERY_S = 0.25
+_EACH_EPOCH = ("set_reasoning", "use_adapters", "add_adapter")  # A new leader may change these.
 
 
 class StageLoop:
@@ -119,7 +120,7 @@ class StageLoop:
 
     def _call(self, call: Call) -> bool:
         """False if this process was set up in another way, which vLLM cannot undo."""
-        if call.method == "set_reasoning":  # which a new leader may change
+        if call.method in _EACH_EPOCH:
             with failures.explained(self._rank, "starting"):
                 self._send(Reply(values.pack(self._answer(call))), self._stage)
             return True

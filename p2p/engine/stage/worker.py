@@ -15,6 +15,7 @@ from vllm.v1.worker.worker_base import CompilationTimes, WorkerWrapperBase
 
 from p2p.engine import steps
 from p2p.engine.compat import patches, reasoning, verify
+from p2p.engine.compat.adapters import Adapters
 from p2p.engine.compat.sampled import RingPPHandler, anchor
 from p2p.engine.compat.worker import has_attention, use_transport
 from p2p.engine.speculation.branches import Branches
@@ -44,6 +45,7 @@ class StageWorker:
         self._free_after_turn = 0
         self._drafter: Drafter | None = None
         self.branches: Branches | None = None
+        self._adapters = Adapters()
         if config.parallel_config.tensor_parallel_size == 1:
             self.transport = RingTransport(self.asynchronous)
         else:
@@ -153,9 +155,17 @@ class StageWorker:
         if (sampler := getattr(self.runner, "sampler", None)) is not None:
             reasoning.adopt(sampler, *token_ids)
 
+    def use_adapters(self, digests: dict[str, str]) -> list[str]:
+        return self._adapters.keep(self._wrapper, digests)
+
+    def add_adapter(self, name: str, digest: str, config: str, tensors: bytes) -> None:
+        self._adapters.add(self._wrapper, name, digest, config, tensors)
+
     def start(self, step: Step, scheduled: SchedulerOutput) -> Callable[[], Step | Result | None]:
         """Launch a step. The function returned waits for the device, and gives what to send on."""
         is_last = self.rank == self.stages - 1
+        for request, new in zip(step.new, scheduled.scheduled_new_reqs, strict=True):
+            new.lora_request = self._adapters.named(request.adapter)
         self._handler.put(step.sampled, step.drafts, self.runner.req_states)
         if step.anchors:
             anchor(self.runner, step.anchors, step.drafts)

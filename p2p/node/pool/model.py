@@ -19,6 +19,7 @@ from p2p.shards.locate import derive_folder
 from p2p.shards.manifest import find_manifest
 from p2p.shards.naming import open_store
 from p2p.shards.parts import Source
+from p2p.shards.plan import possible_cuts
 from p2p.shards.store import Cache
 
 _AUTO_LENGTH = 4096  # the least that --max-model-len auto is to find room for
@@ -31,6 +32,7 @@ class Shared:
     sizes: sizes.Model
     max_model_len: int
     assignment: Assignment  # the scheduler's, which has no tensors
+    is_here: bool  # whether this machine has all the weights
 
 
 @disk_errors()
@@ -63,6 +65,7 @@ def share(settings: Settings) -> Shared:
     checkpoint = read_whole_model(settings.model, settings.revision, cache)
     store, count = checkpoint.store, checkpoint.config.num_layers
     draft = find_draft_model(settings.model_copy(update={"world_size": 2}), True)
+    checkpoint = checkpoint if draft.is_models_own else checkpoint.without_draft_head()
     drafting, with_code = draft.prepare(True), bool(settings.trust_remote_code)
     sources = parts.config_parts(checkpoint, with_code) + _draft_parts(draft, count, with_code)
     for source in parts.weight_parts(checkpoint):
@@ -88,9 +91,12 @@ def share(settings: Settings) -> Shared:
     catalog.id = hashlib.sha256(described).hexdigest()[:32]
 
     folder = derive_folder(checkpoint, checkpoint.config, checkpoint.tensors, cache)
-    assignment = Assignment((1, count - 1), str(folder), {}, drafting)
+    cut = min(possible_cuts(checkpoint.config), default=1)
+    assignment = Assignment((cut, count - cut), str(folder), {}, drafting)
     model, length = sizes_of(checkpoint, given.get("dtype"), given.get("max_model_len"))
-    return Shared(catalog, sources, model, length, assignment)
+    return Shared(
+        catalog, sources, model, length, assignment, all(each.is_here for each in sources)
+    )
 
 
 def _draft_parts(draft: DraftModel, num_layers: int, with_code: bool) -> list[Source]:
