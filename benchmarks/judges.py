@@ -104,12 +104,13 @@ def growth_of_memory(few: Measured, many: Measured) -> Verdict:
     return growth, f"the stage that grew most; {last} against {first} MB"
 
 
-def weights_memory(model: str, other: str) -> Verdict:
-    """What each adds to the memory of a process that has loaded it, and answered a request."""
-    ours, theirs = (
-        int(others.run(*others.PYTHON, "benchmarks.resident", m)) for m in (model, other)
+def weights_memory(*models: str) -> Verdict:
+    printed = (others.run(*others.PYTHON, "benchmarks.resident", model) for model in models)
+    held, grown = (
+        [int(n) / 1e6 for n in pair] for pair in zip(*map(bytes.split, printed), strict=True)
     )
-    return [ours / theirs], f"{number(ours / 1e6)} against {number(theirs / 1e6)} MB"
+    first, second = (" against ".join(map(number, pair)) for pair in (held, grown))
+    return [held[0] / held[1]], f"{first} MB; the processes grew by {second}"
 
 
 def bulk_rate(rounds: int) -> Verdict:

@@ -1,6 +1,6 @@
-"""Takes the place of `p2p.cli.bench.driver`, and times llama.cpp on a Llama model in float16, or in the
-quantization that its argument names.
+"""Takes the place of `p2p.cli.bench.driver`, and times llama.cpp on a Llama model.
 
+The weights are in float16, or in the quantization that its argument names.
 Its own benchmark feeds random tokens and samples nothing, so the file has no tokenizer.
 """
 

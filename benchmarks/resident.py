@@ -1,18 +1,26 @@
-"""Prints how many bytes of memory a model adds to one process, with a small KV cache."""
+"""Prints the bytes that a loaded model's tensors take, and all that it adds to its process."""
 
 import importlib
 import sys
+from typing import Any
 
 import psutil
 
 from p2p.cli.bench.isolation import isolate
-from p2p.data.prompts import requests_from_texts
-from p2p.engine import environment, launch
-from p2p.settings import Settings
+
+
+def _held_bytes(model: Any) -> int:
+    products = (getattr(module, "cpu_linear", None) for module in model.modules())
+    tensors = [*model.parameters(), *(p.panels for p in products if p and hasattr(p, "panels"))]
+    return sum({tensor.data_ptr(): tensor.nbytes for tensor in tensors}.values())
 
 
 def main(model: str) -> None:
-    isolate()
+    isolate()  # before an import starts a thread
+    from p2p.data.prompts import requests_from_texts
+    from p2p.engine import environment, launch
+    from p2p.settings import Settings
+
     environment.prepare(0, (), None)
     environment.preload()
     importlib.import_module("p2p.engine.leader.generator")
@@ -20,7 +28,9 @@ def main(model: str) -> None:
     before = psutil.Process().memory_info().rss
     with launch.lead(launch.generator, settings) as generator:
         list(generator.generate(requests_from_texts(["a"]), {"max_tokens": 2}))
-        print(psutil.Process().memory_info().rss - before)
+        print(
+            *generator.engine.apply_model(_held_bytes), psutil.Process().memory_info().rss - before
+        )
 
 
 if __name__ == "__main__":

@@ -69,7 +69,9 @@ def read_adapters(named: tuple[str, ...], cache_dir: Path | None) -> list[Adapte
     for name, _, path in (each.partition("=") for each in named):
         try:
             with disk_errors():
-                adapters.append(_read(name, open_store(path, None, Cache.at(cache_dir))))
+                adapters.append(
+                    _read(name, open_store(path, None, Cache.at(cache_dir), config=_CONFIG))
+                )
         except P2PError as error:
             raise P2PError(f"the adapter {name}: {error}") from None
     return adapters

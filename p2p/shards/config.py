@@ -70,10 +70,7 @@ class Config:
 
 
 def read_config(store: Store) -> Config:
-    files = [name for name in store.sizes if name.endswith((".safetensors", ".gguf"))]
-    if files and all(name.endswith(".gguf") for name in files):
-        size = min(store.sizes[files[0]], gguf.HEAD_BYTES)
-        raise gguf.refusal(store.name, store.read(files[0], 0, size) if size else b"")
+    gguf.check(store)
     if "config.json" not in store.sizes:
         raise P2PError(
             f"{store.name} has no config.json. Give a model in the Transformers format, "

@@ -6,6 +6,7 @@ vLLM reads GGUF only through a plugin that has kernels for CUDA alone, and wants
 import re
 
 from p2p.errors import P2PError
+from p2p.shards.store import Store
 
 HEAD_BYTES = 256 * 1024  # the general keys come before the tokenizer
 # A quantizer's own record comes first. The base model may be the one before a fine-tune.
@@ -18,6 +19,13 @@ _KEYS = (
 # After a key: the type of a string, its length, and the text.
 _VALUE = rb"\x08\0\0\0(.)\0{7}"
 _REPO = re.compile(rb"(?:https://huggingface\.co/)?(\w[\w.-]*/[\w.-]+)/?")
+
+
+def check(store: Store) -> None:
+    files = [name for name in store.sizes if name.endswith((".safetensors", ".gguf"))]
+    if files and all(name.endswith(".gguf") for name in files):
+        size = min(store.sizes[files[0]], HEAD_BYTES)
+        raise refusal(store.name, store.read(files[0], 0, size) if size else b"")
 
 
 def refusal(name: str, head: bytes) -> P2PError:

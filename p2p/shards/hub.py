@@ -19,6 +19,7 @@ from huggingface_hub.utils import build_hf_headers, http_stream_backoff, parse_r
 
 from p2p.errors import P2PError
 from p2p.files import write_whole
+from p2p.shards import gguf
 from p2p.shards.files import CHUNK_BYTES
 from p2p.shards.store import COMMIT, Cache, Store, list_folder
 
@@ -312,11 +313,11 @@ def _unnamed_snapshot(repo: str, name: str, revision: str | None, cache: Cache) 
     return held[0] / name
 
 
-def open_repo(repo: str, revision: str | None, cache: Cache, part: str | None) -> Repo:
+def open_repo(repo: str, revision: str | None, cache: Cache, part: str | None, config: str) -> Repo:
     prefixes = ["", f"{part}/"] if part else [""]
     with hub_errors(repo):
         for prefix in prefixes:
-            name = f"{prefix}config.json"
+            name = f"{prefix}{config}"
             known = hf.try_to_load_from_cache(repo, name, cache.hub, revision)
             try:
                 path = _download(repo, name, revision, cache)
@@ -331,6 +332,11 @@ def open_repo(repo: str, revision: str | None, cache: Cache, part: str | None) -
                     raise
                 path = found
             return Repo(repo, prefix, path.parent, cache)
+        # A repo of GGUF files has no config either, but nearly any has a card.
+        with suppress(errors.RemoteEntryNotFoundError, errors.LocalEntryNotFoundError):
+            gguf.check(Repo(repo, "", _download(repo, "README.md", revision, cache).parent, cache))
+    if config != "config.json":
+        raise P2PError(f"{repo} has no {config}.")
     raise P2PError(
         f"{repo} has no config.json, so it is not a model in the Transformers format. "
         "If it is a shard whose upload was interrupted, run shard.py again."

@@ -8,7 +8,13 @@ from p2p.shards import gguf
 from p2p.shards.store import Cache, Store, open_folder
 
 
-def open_store(model: str, revision: str | None, cache: Cache, part: str | None = None) -> Store:
+def open_store(
+    model: str,
+    revision: str | None,
+    cache: Cache,
+    part: str | None = None,
+    config: str = "config.json",
+) -> Store:
     """The folder or repo `model`; or its subfolder `part`, if it holds shards and no model."""
     path = Path(model).expanduser()
     if model and path.is_dir():
@@ -35,4 +41,4 @@ def open_store(model: str, revision: str | None, cache: Cache, part: str | None 
 
     from p2p.shards.hub import open_repo  # its HTTP client is slow to import
 
-    return open_repo(model, revision, cache, part)
+    return open_repo(model, revision, cache, part, config)

@@ -56,7 +56,7 @@ def test_the_documented_config_file_loads(p2p):
         (["--stages", "31"], "30"),
         (["--layers", "1,2"], "--layers 1,2"),
         (["--stages", "2", "--steps-in-flight", "99"], "48 at most"),
-        (["--stages", "2", "--engine-arg", "enable_lora=true"], "only with one stage"),
+        (["--stages", "2", "--engine-arg", "enable_sleep_mode=true"], "only with one stage"),
         (["--stages", "2", "-tp", "2"], "Use 1, 3 or 9"),
         (["--silence-timeout", "31"], "--silence-timeout is '31'"),
         (["--prompts", "a", "--resume"], "--output-file"),

@@ -6,6 +6,7 @@ import types
 import numpy as np
 import pytest
 import torch
+from torch.nn.functional import silu
 from torch.testing import assert_close
 from transformers.models.cohere import modeling_cohere
 from transformers.models.llama import modeling_llama
@@ -123,15 +124,31 @@ def test_transformers_rotation_is_replaced_only_where_it_is_the_same(source, is_
     assert_close(module(query, key, cos, sin), expected)
 
 
-def test_experts_give_each_token_its_weighted_sum():
-    x, gate_up, down = torch.randn(6, 8), torch.randn(4, 10, 8), torch.randn(4, 8, 5)
+@pytest.mark.parametrize(
+    ("name", "limit", "activate"),
+    [
+        ("silu", None, lambda gate, up: silu(gate) * up),
+        ("silu", 1.5, lambda gate, up: silu(gate.clamp(max=1.5)) * up.clamp(-1.5, 1.5)),
+        ("swiglustep", 1.5, lambda gate, up: silu(gate).clamp(max=1.5) * up.clamp(-1.5, 1.5)),
+        ("relu2_no_mul", None, lambda only: only.relu() ** 2),
+    ],
+)
+def test_experts_give_each_token_its_weighted_sum(name, limit, activate):
+    parts = activate.__code__.co_argcount
+    x, gate_up, down = torch.randn(6, 8), torch.randn(4, 5 * parts, 8), torch.randn(4, 8, 5)
     weights, chosen = torch.rand(6, 4).topk(2)
-    out = torch.empty_like(x)
+    layer = types.SimpleNamespace(
+        activation=types.SimpleNamespace(value=name),
+        moe_config=types.SimpleNamespace(swiglu_limit=limit, swiglu_alpha=None, swiglu_beta=None),
+        apply_router_weight_on_input=False,
+    )
+    products = [
+        tuple(map(linear.pack_without_growing, pair)) for pair in zip(gate_up, down, strict=True)
+    ]
 
-    experts.run_experts(out, x, gate_up, down, None, None, weights, chosen, "silu", "vec")
+    out = experts.Experts(layer, products).apply(layer, x, weights, chosen)
 
-    gate, up = torch.einsum("trhc,tc->trh", gate_up[chosen], x).chunk(2, -1)
-    hidden = torch.nn.functional.silu(gate) * up
+    hidden = activate(*torch.einsum("trhc,tc->trh", gate_up[chosen], x).chunk(parts, -1))
     assert_near(out, torch.einsum("trch,trh,tr->tc", down[chosen], hidden, weights), x.dtype)
 
 

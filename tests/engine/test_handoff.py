@@ -177,9 +177,12 @@ def test_a_listed_name_from_outside_vllm_sends_both_tensors():
 
 @pytest.mark.parametrize("architecture", sorted(ADDS_RESIDUAL))
 def test_a_listed_models_layer_first_adds_the_two_tensors_and_forgets_them(architecture):
-    # Gemma 3 with a vision tower hands the tensors straight to the text model.
-    name = ModelRegistry.models[architecture].module_name.replace("gemma3_mm", "gemma3")
-    module = importlib.import_module(name)
+    # One with a vision tower hands the tensors straight to its text model.
+    inner = {"gemma3_mm": "gemma3", "mllama4": "llama4", "kimi_k25": "deepseek_v2"}
+    name = ModelRegistry.models[architecture].module_name.rpartition(".")[2]
+    # Qwen3.5's layers are those of Qwen3-Next.
+    name = (inner | {"qwen3_5": "qwen3_next"}).get(name, name)
+    module = importlib.import_module(f"vllm.model_executor.models.{name}")
     [layer] = [
         value
         for name, value in vars(module).items()

@@ -69,9 +69,9 @@ def test_rank_0_cannot_make_a_stage_load_code_or_files(name):
 
 def test_what_a_ring_cannot_do_is_allowed_on_one_stage_alone():
     options.check_options({"data_parallel_size": 2}, stages=1)
-    options.check_options({"data_parallel_size": 1, "enable_lora": False}, stages=2)
-    with pytest.raises(P2PError, match="enable_lora works only with one stage"):
-        options.check_options({"enable_lora": True}, stages=2)
+    options.check_options({"data_parallel_size": 1, "enable_sleep_mode": False}, stages=2)
+    with pytest.raises(P2PError, match="enable_sleep_mode works only with one stage"):
+        options.check_options({"enable_sleep_mode": True}, stages=2)
 
 
 def test_each_stage_keeps_its_own_tensor_parallel_size():

@@ -46,7 +46,7 @@ def test_it_answers_503_while_it_waits_and_warns_if_open_to_all(serve, tmp_path,
     ("flags", "words"),
     [
         (["--apikey", "hunter2"], "unrecognized arguments: --apikey"),
-        (["--enable-lora"], "Merge the adapter"),
+        (["--lora-modules", "a=./absent"], "the adapter a: "),
     ],
 )
 def test_vllms_flags_that_are_misspelt_or_cannot_work_are_refused(serve, flags, words):

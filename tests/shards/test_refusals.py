@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 from types import SimpleNamespace
 
+import gguf
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
@@ -81,6 +82,27 @@ def test_weights_in_another_format(name, reason, refusal):
     model = save_model("model")
     (model / "model.safetensors").rename(model / name)
     assert reason in refusal(model)
+
+
+@pytest.mark.parametrize("given", ["folder", "folder/a.gguf", "me/gguf"])
+@pytest.mark.parametrize(
+    ("key", "value", "advice"),
+    [
+        ("general.source.huggingface.repository", "me/tuned", "--model me/tuned, "),
+        ("general.base_model.0.repo_url", "https://huggingface.co/me/base", "as its base model"),
+        ("general.source.url", "https://example.org/a/\x1b[2J", "safetensors version"),
+    ],
+)
+def test_a_gguf_file_names_the_repo_that_it_was_made_from(given, key, value, advice, refusal, hub):
+    Path("folder").mkdir()
+    writer = gguf.GGUFWriter("folder/a.gguf", "llama")
+    writer.add_string(key, value)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.close()
+    Path("folder/README.md").write_text("A card.")
+    hub.publish("me/gguf", Path("folder"))
+    assert advice in refusal(given)
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,8 @@ from numba import types
 from numba.extending import intrinsic
 
 from p2p.cpu.native.jit import helper
-from p2p.cpu.native.simd import FLOATS, SHORTS, VECTOR, WORDS, at_most, fma, repeat
+from p2p.cpu.native.simd import FLOATS, IS_AVX2, LANES, SHORTS, VECTOR, WORDS, at_most, fma, repeat
+from p2p.cpu.native.strips import dot, pick
 
 
 def _on_words(instruction: str) -> Any:
@@ -40,6 +41,23 @@ def _joined(typing: Any, a: Any, b: Any) -> Any:
         return builder.bitcast(builder.or_(*(builder.bitcast(v, WORDS) for v in args)), FLOATS)
 
     return VECTOR(VECTOR, VECTOR), emit
+
+
+@intrinsic
+def add_pairs(typing: Any, sums: Any, pairs: Any, factor: Any) -> Any:
+    """Adds to each int32 the products of a pair of int16 and the pair in `factor`. AVX2 only."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        if not IS_AVX2:  # It is compiled there too, though never called.
+            return args[0]
+        vectors, lanes = (repeat(builder, args[2]), args[1], args[0]), list(range(LANES))
+        low, high = (
+            dot(builder, True, *(pick(builder, each, each, half) for each in vectors))
+            for half in (lanes[: LANES // 2], lanes[LANES // 2 :])
+        )
+        return pick(builder, low, high, lanes)
+
+    return VECTOR(VECTOR, VECTOR, types.float32), emit
 
 
 @intrinsic

@@ -13,7 +13,14 @@ from typing import Any
 
 import numpy as np
 
-from p2p.cpu.native.codes import as_number, as_small_float, down, masked, store_low_halves
+from p2p.cpu.native.codes import (
+    add_pairs,
+    as_number,
+    as_small_float,
+    down,
+    masked,
+    store_low_halves,
+)
 from p2p.cpu.native.jit import helper, kernel
 from p2p.cpu.native.matmul import PANEL
 from p2p.cpu.native.simd import (
@@ -102,6 +109,24 @@ def _to_pairs(codes: Any, depth: int, bits: int, weights: Any) -> None:
 
 
 @helper
+def _dot_one_row(codes: Any, depth: int, bits: int, x: Any, dots: Any) -> None:
+    """As a tile would, but a lone row does not repay writing the unpacked weights down."""
+    each, mask = 16 // bits, ((1 << bits) - 1) * 0x10001
+    for c in range(0, PANEL, 2 * LANES):
+        first, second = splat(0.0), splat(0.0)
+        for word in range(depth * bits // 32):
+            at = word * PANEL + c
+            prefetch(codes, at + _LEAD)
+            prefetch(codes, at + LANES + _LEAD)
+            left, right = load(codes, at, LANES), load(codes, at + LANES, LANES)
+            for i in range(each):
+                first = add_pairs(first, masked(down(left, i * bits), mask), x[word * each + i])
+                second = add_pairs(second, masked(down(right, i * bits), mask), x[word * each + i])
+        store(dots, c, LANES, first)
+        store(dots, c + LANES, LANES, second)
+
+
+@helper
 def _to_floats(codes: Any, depth: int, bits: int, mantissa: int, scales: Any, weights: Any) -> None:
     each = 32 // bits
     for c in range(0, PANEL, LANES):
@@ -121,7 +146,10 @@ def _to_floats(codes: Any, depth: int, bits: int, mantissa: int, scales: Any, we
 @helper
 def _add_whole(codes: Any, code: Code, x_at: int, rows: int, room: Any) -> None:
     (scales, weights, dots, sums), span = room, code[2]
-    if code[0] == 4:  # with constants, the loops unroll
+    is_alone = rows == 1 and code[0] == 4
+    if is_alone:
+        _dot_one_row(codes, span, 4, pointer(x_at, _FLOAT), dots)
+    elif code[0] == 4:  # with constants, the loops unroll
         _to_pairs(codes, span, 4, weights)
     else:
         _to_pairs(codes, span, 8, weights)
@@ -129,7 +157,8 @@ def _add_whole(codes: Any, code: Code, x_at: int, rows: int, room: Any) -> None:
     ends = pointer(_ZEROS.ctypes.data, _FLOAT), 0, dots, PANEL
     for row in range(0, rows, TALLEST):
         height, left = min(TALLEST, rows - row), (pointer(x_at + 4 * row * span, _PAIRS), span)
-        add_products(height, span // 2, left, right, ends, (weights, 0))
+        if not is_alone:
+            add_products(height, span // 2, left, right, ends, (weights, 0))
         for i in range(height):
             after = pointer(x_at + 4 * (row + i) * span + 2 * span, _FLOAT)
             step, steps = after[0], after[1]

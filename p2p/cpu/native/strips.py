@@ -52,7 +52,7 @@ def emit_strips(builder: Any, height: int, is_whole: bool, vector_type: Any) -> 
         sums = {}
         for row, c in cells:
             start = builder.load(place(source, row, source_apart, columns[c]), align=4)
-            halves = (_pick(builder, start, start, order) for order in orders)
+            halves = (pick(builder, start, start, order) for order in orders)
             sums[row, c] = [cgutils.alloca_once_value(builder, half) for half in halves]
         with _rolled_loop(builder, depth) as k:
             line = builder.gep(fetched, [builder.mul(k, stride)])
@@ -64,18 +64,16 @@ def emit_strips(builder: Any, height: int, is_whole: bool, vector_type: Any) -> 
                 word = builder.load(builder.gep(rows[row], [k]), align=4)
                 word = builder.bitcast(word, _REGISTER.element)
                 alone = builder.insert_element(_REGISTER(None), word, _I32(0))
-                factor = _pick(builder, alone, alone, [0] * _REGISTER.count)
+                factor = pick(builder, alone, alone, [0] * _REGISTER.count)
                 for cell, operand in zip(sums[row, c], operands[c], strict=True):
-                    builder.store(
-                        _dot(builder, is_whole, factor, operand, builder.load(cell)), cell
-                    )
+                    builder.store(dot(builder, is_whole, factor, operand, builder.load(cell)), cell)
         for row, c in cells:
             low, high = map(builder.load, sums[row, c])
             to = place(target, row, target_apart, columns[c])
-            builder.store(_pick(builder, low, high, restored), to, align=4)
+            builder.store(pick(builder, low, high, restored), to, align=4)
 
 
-def _dot(builder: Any, is_whole: bool, a: Any, b: Any, c: Any) -> Any:
+def dot(builder: Any, is_whole: bool, a: Any, b: Any, c: Any) -> Any:
     if not is_whole:
         return call(builder, "llvm.fmuladd.v8f32", _REGISTER, a, b, c)
     words = ir.VectorType(_I32, _REGISTER.count)
@@ -84,7 +82,7 @@ def _dot(builder: Any, is_whole: bool, a: Any, b: Any, c: Any) -> Any:
     return builder.bitcast(builder.add(builder.bitcast(c, words), products), _REGISTER)
 
 
-def _pick(builder: Any, a: Any, b: Any, lanes: list[int]) -> Any:
+def pick(builder: Any, a: Any, b: Any, lanes: list[int]) -> Any:
     return builder.shuffle_vector(a, b, ir.Constant(ir.VectorType(_I32, len(lanes)), lanes))
 
 
@@ -94,9 +92,9 @@ def _load(builder: Any, memory: Any, vector_type: Any) -> list[Any]:
     stored = builder.load(builder.bitcast(memory, kind.as_pointer()), align=2)
     if vector_type == types.uint16:  # zeros go below each bfloat16
         spread = ([i for lane in order for i in (LANES + lane, lane)] for order in _UNPACKED)
-        return [builder.bitcast(_pick(builder, stored, kind(None), s), _REGISTER) for s in spread]
+        return [builder.bitcast(pick(builder, stored, kind(None), s), _REGISTER) for s in spread]
     whole = widen(builder, stored, vector_type)
-    return [_pick(builder, whole, whole, order) for order in _IN_ORDER]
+    return [pick(builder, whole, whole, order) for order in _IN_ORDER]
 
 
 @contextmanager

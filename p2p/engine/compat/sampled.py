@@ -70,7 +70,7 @@ class RingPPHandler(PPHandler):
         return samples is not None and bool(samples.all())
 
     def send_positions(self, output: Any, positions: torch.Tensor) -> Any:
-        """All that leaves a stage passes here. MiniCPM's has a residual of None, and expects one."""
+        """All that leaves a stage passes here. MiniCPM gives no residual, yet expects one."""
         for name, tensor in output.tensors.items():
             if tensor is None:
                 output.tensors[name] = torch.zeros_like(output.tensors["hidden_states"])

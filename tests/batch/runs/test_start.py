@@ -50,7 +50,7 @@ def test_a_server_command_is_held_to_the_gpus_asked_for(project):
     ("settings", "message"),
     [
         ({"stages": 2, "nodes": 1, "tensor_parallel_size": 4}, "needs 8 GPUs, but only 4"),
-        pytest.param({"engine_args": {"enable-lora": True}}, "LoRA adapters", marks=NEEDS_VLLM),
+        ({"engine_args": {"enable-lora": True}}, "LoRA adapters"),
     ],
 )
 def test_a_fleet_makes_the_same_check(tmp_path, settings, message):
