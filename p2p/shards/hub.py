@@ -117,12 +117,14 @@ class Repo(Store):
 
     is_on_the_hub = True
 
-    def __init__(self, repo: str, prefix: str, folder: Path, cache: Cache):
+    def __init__(self, repo: str, prefix: str, known: Path, cache: Cache):
+        """`known` is a file of it that has been downloaded."""
+        folder = known.parent
         self.repo, self.prefix, self.cache = repo, prefix, cache
         self.commit = (folder.parent if prefix else folder).name
         # A commit never changes, so what was read of it once serves every later run, offline too.
         self.kept = cache.own / "hub-v1" / repo.replace("/", "--") / self.commit / prefix
-        self.is_online = self._is_reachable(folder)
+        self.is_online = self._is_reachable(known)
         self._locations: dict[str, str] = {}
         self._resolving: dict[str, threading.Lock] = {}
         super().__init__(f"{repo}/{prefix}".rstrip("/"), folder, self._list(folder), self.commit)
@@ -163,11 +165,11 @@ class Repo(Store):
             write_whole(record, msgspec.json.encode(listed))
         return listed
 
-    def _is_reachable(self, folder: Path) -> bool:
+    def _is_reachable(self, known: Path) -> bool:
         """A Hub that is down gets one try, where the client would keep on for half a minute."""
-        is_cached = _has_weights(folder) or (self.kept / "files.json").exists()
+        is_cached = _has_weights(known.parent) or (self.kept / "files.json").exists()
         try:
-            hf.get_hf_file_metadata(self._url("config.json"), timeout=PROBE_TIMEOUT_S)
+            hf.get_hf_file_metadata(self._url(known.name), timeout=PROBE_TIMEOUT_S)
         except errors.HfHubHTTPError as error:
             # Later calls wait as told. A failing Hub is worth the wait only with an empty cache.
             status = error.response.status_code
@@ -331,10 +333,10 @@ def open_repo(repo: str, revision: str | None, cache: Cache, part: str | None, c
                         continue
                     raise
                 path = found
-            return Repo(repo, prefix, path.parent, cache)
+            return Repo(repo, prefix, path, cache)
         # A repo of GGUF files has no config either, but nearly any has a card.
         with suppress(errors.RemoteEntryNotFoundError, errors.LocalEntryNotFoundError):
-            gguf.check(Repo(repo, "", _download(repo, "README.md", revision, cache).parent, cache))
+            gguf.check(Repo(repo, "", _download(repo, "README.md", revision, cache), cache))
     if config != "config.json":
         raise P2PError(f"{repo} has no {config}.")
     raise P2PError(

@@ -82,5 +82,6 @@ DIFFERENCES = {
     "Cohere2ForCausalLM": _WIDER,
     "Cohere2MoeForCausalLM": _WIDER,
     "Cohere2VisionForConditionalGeneration": _WIDER,
+    "PhiMoEForCausalLM": "vLLM leaves out the bias of the head",
     "Ministral3ForCausalLM": "vLLM does not scale queries past the original context",
 }
