@@ -9,6 +9,7 @@ _FAMILIES = {
     "beam": _OWN_KERNELS,
     "deepseek_v4": "its sparse attention",
     "flint": _OWN_KERNELS,
+    "hrm_text": "its attention that is not causal",
     "inkling": _OWN_KERNELS,
     "kimi_linear": _OWN_KERNELS,
     "longcat_flash": _OWN_KERNELS,

@@ -11,7 +11,7 @@ from p2p.cli.bench.isolation import isolate
 
 def main():
     parser = argparse.ArgumentParser("python -m tests.conformance", description=__doc__)
-    parser.add_argument("names", nargs="*", help="only these; the table is then left as it is")
+    parser.add_argument("names", nargs="*", help="only these, as vLLM names them")
     parser.add_argument("--keep", type=Path, help="a folder for the checkpoints and logs")
     parser.add_argument("--stages", type=int, nargs="+", default=[1, 2, 3])
     parser.add_argument("--jobs", type=int, default=2)
@@ -32,8 +32,9 @@ def main():
     settle_fork_server()
     with ThreadPoolExecutor(options.jobs) as pool:
         verdicts = dict(pool.map(check, options.names or tiny.architectures()))
-    if not options.names and options.stages == parser.get_default("stages"):
-        table.write(verdicts)
+    if options.stages == parser.get_default("stages"):
+        found = {table.short(name): (each.kind, each.reason) for name, each in verdicts.items()}
+        table.write(table.read() | found if options.names else found)
     return any(verdict.kind.isupper() for verdict in verdicts.values())
 
 

@@ -10,10 +10,11 @@ _TABLE = re.compile(r"^\| Result \|.*\n(\|.*\n)+", re.MULTILINE)
 _ORDER = ["exact", "as in vLLM", "needs a GPU", "refused", "not checked", "WRONG", "FAILED"]
 
 
-def write(verdicts):
+def write(results):
+    """Each is a result and its reason, by short name."""
     groups = defaultdict(list)
-    for name, verdict in sorted(verdicts.items(), key=lambda item: item[0].lower()):
-        groups[verdict.kind, verdict.reason].append(short(name))
+    for name in sorted(results, key=str.lower):
+        groups[results[name]].append(name)
     lines = ["| Result | Why | Architectures |", "| --- | --- | --- |"]
     for kind, reason in sorted(groups, key=lambda group: (_ORDER.index(group[0]), group)):
         names = groups[kind, reason]
@@ -26,6 +27,9 @@ def short(name):
 
 
 def read():
-    """Each architecture's result, by its short name."""
     rows = [line.split(" | ") for line in _TABLE.search(PAGE.read_text())[0].splitlines()[2:]]
-    return {n: row[0][2:].split(" (")[0] for row in rows for n in row[2].rstrip(" |").split(", ")}
+    return {
+        name: (result[2:].split(" (")[0], reason)
+        for result, reason, names in rows
+        for name in names.rstrip(" |").split(", ")
+    }

@@ -26,11 +26,11 @@ WANTED = "DeepseekV3 Kimi-K2 Glm4Moe Qwen3Next Qwen3_5† GptOss Llama4† MiniM
 @pytest.mark.parametrize("name", SAMPLE, ids=SAMPLE.values())
 def test_an_architecture_does_as_the_table_says(tmp_path, name):
     verdict = sweep.check(name, tmp_path, (3,))
-    assert verdict.kind == table.read()[table.short(name)], verdict
+    assert verdict.kind == table.read()[table.short(name)][0], verdict
 
 
 def test_the_table_has_no_fault_and_the_models_that_people_split_are_exact():
-    results = table.read()
+    results = {name: result for name, (result, _) in table.read().items()}
     assert not any(result.isupper() for result in results.values())
     assert list(results.values()).count("exact") >= 60
     assert {results[name] for name in WANTED.split()} == {"exact"}
