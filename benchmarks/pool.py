@@ -191,6 +191,30 @@ def _cuts(model: Path, rivals: int, share: float, sweep: tuple[int, ...]) -> Non
         _show("the planner's cut, over the best", f"{rate / max(rates.values()):.2f}: {figures}")
 
 
+def ends(model: Path, args: argparse.Namespace) -> None:
+    """The leader and one member, on a core each at 100 ms. Neither could hold all the layers."""
+    memory = (24 * (7.08e6 + 768 * 8192) + 2 * 56.6e6) / GIB
+
+    def rate(requests: int, tokens: int, flag: str) -> float:
+        with pool(rtt_s=0.1, bits_per_s=1e8) as group:
+            path = group.folder / "prompts.jsonl"
+            path.write_text(
+                "".join(json.dumps({"prompt": p}) + "\n" for p in prompts.short(requests))
+            )
+            run = ["generate", "--model", model, "--temperature=0", f"--max-tokens={tokens}", flag]
+            run += [f"--min-tokens={tokens}", "--speculate=off", "--memory", memory]
+            group.lead(*run, "--prompt-file", path, "--output-file", group.folder / "out", core=0)
+            group.join(memory, core=1)
+            return _rate(group.leader.said("generated")[1])
+
+    for load in ((1, 96), (256, 32)):
+        rounds = [
+            [rate(*load, f"--{no}share-text") for no in ("no-", "")] for _ in range(args.rounds)
+        ]
+        ratio = statistics.median(private / plain for private, plain in rounds)
+        _show(f"both ends at the leader, over a plain ring: {load[0]}", f"{ratio:.2f}: {rounds}")
+
+
 def adding(model: Path, _: argparse.Namespace) -> None:
     """A machine 200 ms away joins a leader that holds the whole model, and leaves, five times."""
     with pool(rtt_s=0.2, bits_per_s=1e8) as group:
@@ -255,7 +279,9 @@ def _tcp_rate(group: Pool, size: int) -> float:
             return sum(iter(lambda: receiver.recv_into(room_for), 0)) / (time.monotonic() - started)
 
 
-PARTS = {each.__name__: each for each in (healing, weights, adding, speeds, memories, soaking)}
+PARTS = {
+    each.__name__: each for each in (healing, weights, adding, speeds, memories, ends, soaking)
+}
 
 
 def main() -> None:
@@ -263,6 +289,7 @@ def main() -> None:
     parser.add_argument("parts", nargs="*", choices=[[], *PARTS], metavar="|".join(PARTS))
     parser.add_argument("--minutes", type=float, default=30, help="of the soak")
     parser.add_argument("--changes", type=int, default=30, help="in the soak")
+    parser.add_argument("--rounds", type=int, default=3, help="of `ends`")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     try:

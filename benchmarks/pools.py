@@ -59,7 +59,14 @@ class Pool:
         return Process(name, [*prefix, *python, *words])
 
     def lead(self, *words: object, core: int | None = None) -> Process:
-        self.leader = self.run("lead", 0, [*words, "--invite-file", self.folder / "invite"], core)
+        """Any member may hold any layers, unless `words` has --no-share-text."""
+        words = (
+            *words,
+            *["--share-text"] * ("--no-share-text" not in words),
+            "--invite-file",
+            self.folder / "invite",
+        )
+        self.leader = self.run("lead", 0, words, core)
         self.leader.said("p2p join")
         return self.leader
 

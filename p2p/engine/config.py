@@ -60,9 +60,12 @@ def _speculating(seat: Seat, assignment: Assignment, options: dict[str, Any]) ->
     configure = partial(stage_config, seat, assignment, options)
     on_ring = len(assignment.split) > 1
     if on_ring and assignment.speculation is None and settings.speculate is None:
-        for speculation in drafting.by_default(
-            options, settings.draft_tokens, assignment.has_draft_head
-        ):
+        room = MAX_DRAFT_TOKENS
+        if options.get("enable_lora"):  # vLLM then wants room for every request's longest draft.
+            limits = configure(None).scheduler_config
+            room = limits.max_num_batched_tokens // limits.max_num_seqs - 1
+        has_head = assignment.has_draft_head
+        for speculation in drafting.by_default(options, settings.draft_tokens, has_head, room):
             with suppress(ValueError, NotImplementedError):  # vLLM's way to refuse a combination
                 if _speculates_freely(config := configure(speculation)):
                     return config

@@ -33,6 +33,9 @@ _NOISE = [
     ("vllm.config.vllm", "based on the speculative decoding settings. This may lead"),
     ("torch.utils.cpp_extension", "No CUDA runtime is found"),
     ("vllm.lora.worker_manager", "Loading LoRA from tensors is a private"),
+    ("vllm.v1.engine.input_processor", "different tokenizers for different LoRAs"),
+    # Whenever a second config is tried.
+    ("vllm.model_executor.model_loader", "is already registered"),
     # Once for each tensor, whenever --dtype is not the checkpoint's.
     ("vllm.model_executor.models.utils", "Attempted to load weight %s with dtype"),
     # The engine's whole state, after a failure that has its own message.

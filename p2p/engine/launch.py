@@ -13,7 +13,7 @@ import socket
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import TYPE_CHECKING, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from p2p import cpu, logs
 from p2p.engine import environment, rehearsal
@@ -111,7 +111,7 @@ def lead(
         else:
             first, assignment, ring, progress = _lead_ranks(settings, running)
         with explained(0, "starting"):
-            config = _configure(first, assignment)
+            config = (_configure_pool if pool else _configure)(first, assignment)
             engine = build(Leader(first.settings, config, assignment.split, ring, progress))
         log.info("ready")
         yield engine
@@ -151,11 +151,10 @@ def _lead_pool(pool: Leading, running: ExitStack) -> _Led:
         rehearsal.run(first, pool.shared.assignment, _configure_pool)
     seats = partial(seat_for, pool.settings, pool.shares)
     ring = running.enter_context(_ring(None, node, seats, pool.printed_to))
-    cpu.holds_layers = False
     return first, pool.shared.assignment, ring, watchdog.Progress()
 
 
-def _configure(first: Seat, assignment: Assignment) -> object:
+def _configure(first: Seat, assignment: Assignment) -> Any:
     """The scheduler's config is the first stage's, since vLLM's defaults depend on the device."""
     devices.Share(first.share.gpu).take()
     environment.prepare(0, assignment.split, first.settings.log_level)
@@ -164,9 +163,15 @@ def _configure(first: Seat, assignment: Assignment) -> object:
     return scheduler_config(first, assignment)
 
 
-def _configure_pool(first: Seat, assignment: Assignment) -> object:
+def _configure_pool(first: Seat, assignment: Assignment) -> Any:
     cpu.holds_layers = False
-    return _configure(first, assignment)
+    config = _configure(first, assignment)
+    if config.model_config.requires_raw_input_tokens and not first.settings.share_text:
+        raise P2PError(
+            "this model's middle layers read token ids, so members would get the text of every "
+            "request. Pass --share-text to let them."
+        )
+    return config
 
 
 def _ready_machine(settings: Settings) -> None:

@@ -35,6 +35,8 @@ sampling_encoder = msgspec.msgpack.Encoder(enc_hook=lambda array: array.tolist()
 sampling_decoder = msgspec.msgpack.Decoder(
     SamplingParams, dec_hook=lambda _, rows: np.array(rows, dtype=np.int32)
 )
+# A stage that does not sample reads only this limit, to skip some work at a request's end.
+_UNTOLD = SamplingParams(max_tokens=2**30)
 
 
 @dataclass
@@ -128,7 +130,9 @@ def to_scheduler_output(step: Step) -> SchedulerOutput:
     )
 
 
-def _to_sampling(data: bytes) -> SamplingParams:
+def _to_sampling(data: bytes | None) -> SamplingParams:
+    if data is None:
+        return _UNTOLD
     try:
         return sampling_decoder.decode(data)
     except Exception as error:  # vLLM checks the values as it builds them, in many ways

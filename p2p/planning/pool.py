@@ -32,6 +32,8 @@ class PoolPlacer:
     def __init__(self, model: Model, catalog: Catalog, leader: str, max_model_len: int) -> None:
         self.max_model_len = max_model_len
         self._model, self._catalog, self._leader = model, catalog, leader
+        # Whether only the leader may hold the first and last layers, and has one device for both.
+        self.keeps_ends = self.is_halved = False
         self._searches = cache(self._new_search)
 
     def best(self, members: Members, requests: int) -> Stages | None:
@@ -48,7 +50,7 @@ class PoolPlacer:
         for place, seat in enumerate([*places, None]):
             order += [seats.index(seat)] if seat in seats else []
             order += spares[gaps.index(place) :: len(gaps)] if place in gaps else []
-        costs = {}
+        order, costs = ground.in_order(order), {}
         for number, (node, device) in enumerate(seats):
             seconds = self._moving_s(members, node, device)
             seconds += _TRIPS * search.seconds(ground.devices[number], 1)
@@ -73,6 +75,8 @@ class PoolPlacer:
     def fitted(self, members: Members, stages: Stages) -> Stages | None:
         """The same placement, if these members can still run it."""
         nodes = [stage.node for stage in stages]
+        if self.keeps_ends and not nodes[0] == nodes[-1] == self._leader:
+            return None
         for node, hold in holds(stages):
             if node not in members or hold.device >= len(_presence(members[node]).machines or ()):
                 return None
@@ -101,8 +105,9 @@ class PoolPlacer:
         def reach(tables: list[np.ndarray]) -> int:
             """The layers that these devices take between them, the roomiest first."""
             edge = 0
-            for table in sorted(tables, key=np.sum, reverse=True):
-                edge = max([edge, *np.flatnonzero(table[edge])])
+            roomiest = sorted(range(len(tables)), key=lambda number: -tables[number].sum())
+            for number in ground.in_order(roomiest):
+                edge = max([edge, *np.flatnonzero(tables[number][edge])])
             return int(search.edges[edge])
 
         in_memory = [search.fits(device) for device in ground.devices]
@@ -127,6 +132,21 @@ class PoolPlacer:
             disk = size_text(_presence(members[node]).disk_bytes)
             text += f" {members[node].name} has only {disk} of disk for weights (--cache-size)."
         return text
+
+    def cannot_keep_ends(self, members: Members) -> str | None:
+        """Why no number of members would make a plan possible, if that is so."""
+        own = members.get(self._leader)
+        if not (self.keeps_ends and own and own.presence and own.presence.machines is not None):
+            return None
+        seats, ground = self._ground({self._leader: own})
+        tables = [self._search().allowed(ground, number) for number in ground.ends]
+        if tables and (tables[0][0, -1] or (tables[0][0].any() and tables[1][:, -1].any())):
+            return None
+        cause = "has too little memory or disk" if seats else "has no GPU"
+        return (
+            f"the leader {cause} for the model's first and last layers. Lower --max-model-len, "
+            "or pass --share-text to let members hold them, and so read every request."
+        )
 
     def fits_beside(self, member: Member, running: Hold, new: Hold) -> bool:
         """On a CPU a KV cache takes memory only once it is used."""
@@ -173,8 +193,12 @@ class PoolPlacer:
         for number, (node, _) in enumerate(seats):
             presence = _presence(members[node])
             barred[number] = stored > presence.disk_bytes / len(presence.machines or [0])
+            if self.keeps_ends and node != self._leader:
+                barred[number][0] = barred[number][:, -1] = True
         devices = [_device(members[node], number) for node, number in seats]
-        return seats, Ground(devices, np.array(delay_s), np.array(rates), barred)
+        own = [n for n, (node, _) in enumerate(seats) if self.keeps_ends and node == self._leader]
+        ends = (*own[:1], *own[-1:]), self.is_halved
+        return seats, Ground(devices, np.array(delay_s), np.array(rates), barred, *ends)
 
     def _path(self, members: Members, sender: str, receiver: str) -> Path:
         """A member calls the leader, and the stage after it. A path's rate is known at its end."""

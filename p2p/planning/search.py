@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from itertools import pairwise, permutations
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -42,6 +42,12 @@ class Ground:
     bytes_per_s: np.ndarray
     # By device, a table by first and last edge of the stages that it cannot take.
     barred: dict[int, np.ndarray] = field(default_factory=dict)
+    ends: tuple[int, ...] = ()  # the devices that come first and last in any order
+    are_ends_one: bool = False  # whether those are halves of one device, and take turns
+
+    def in_order(self, numbers: Sequence[int]) -> list[int]:
+        first, last = self.ends or (None, None)
+        return sorted(numbers, key=lambda number: (number == last) - (number == first))
 
 
 class _Sums(NamedTuple):
@@ -98,7 +104,8 @@ class Search:
 
     def rate(self, ground: Ground, route: Route) -> float:
         """Tokens a second under the load."""
-        servers, at_once = [], float(self.load.requests)
+        servers: list[Any] = []
+        at_once = float(self.load.requests)
         for number, layers in route:
             sums, ends = self._sums(ground.devices[number]), [layers.start, layers.stop]
             weights, _, kv_bytes, fixed_s, token_s = (np.diff(each[ends])[0] for each in sums[:-1])
@@ -107,6 +114,8 @@ class Search:
             )
             servers.append((fixed_s + sums.base[0], token_s + sums.base[1], 0))
         order = [number for number, _ in route]
+        if ground.are_ends_one and len(route) > 1:
+            servers[0] = np.add(servers[0], servers.pop())
         sent_bytes = self._token_bytes * (1 + self._prompt_share)
         servers += [(0, sent_bytes / ground.bytes_per_s[hop], 0) for hop in pairwise(order)]
         latency_s = sum(
@@ -186,6 +195,7 @@ class Search:
         seconds = {number: self.seconds(ground.devices[number], tokens) for number in numbers}
         orders = list(permutations(numbers)) if len(numbers) <= _EVERY_ORDER else []
         orders = orders or [tour := short_tour(ground, numbers), tour[::-1]]
+        orders = list(dict.fromkeys(tuple(ground.in_order(order)) for order in orders))
         fitting = self.max_length / self.load.length
         for room in sorted(
             {0, *(n for n in (requests / 4, requests / 2, requests) if n > fitting)}

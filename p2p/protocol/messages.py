@@ -40,6 +40,7 @@ Method = Literal[
     "set_reasoning",
     "use_adapters",
     "add_adapter",
+    "set_key",
 ]
 
 
@@ -153,7 +154,7 @@ class NewRequest(Wire):
     num_computed_tokens: Count
     replay_start: Count
     block_ids: BlockIds
-    sampling: bytes
+    sampling: bytes | None  # None for a stage in the middle
     adapter: str | None = None
 
 
@@ -219,6 +220,7 @@ class Step(Wire, tag=6):
     checkpoints: dict[Count, dict[str, tuple[Count, Count]]] | None = None
     anchors: dict[str, Anchor] = msgspec.field(default_factory=dict)
     is_window: bool = False  # of one request's tree, others of which may be in flight
+    sealed: bytes = b""  # its text, for the last stage alone
 
 
 class Logprobs(Wire):

@@ -66,11 +66,13 @@ def asked_for(
     return config
 
 
-def by_default(options: Mapping[str, Any], tokens: int | None, has_head: bool) -> list[Speculation]:
+def by_default(
+    options: Mapping[str, Any], tokens: int | None, has_head: bool, room: int = 99
+) -> list[Speculation]:
     """What to try, best first. A head is run again on its own drafts, and lookups get as many."""
     limits = (options.get(name) for name in ("max_num_batched_tokens", "max_model_len"))
     # vLLM warms up on several drafts of full length.
-    room = min((limit // 8 for limit in limits if type(limit) is int and limit > 0), default=99)
+    room = min([room, *(limit // 8 for limit in limits if type(limit) is int and limit > 0)])
     head, lookup = (tokens or min(most, room) for most in (_HEAD_TOKENS, _DEFAULT_TOKENS["ngram"]))
     tried: list[Speculation] = [{"method": "ngram", "num_speculative_tokens": lookup}]
     if has_head:

@@ -146,6 +146,9 @@ class Settings(BaseModel):
 
     invite: bool = POOL("", "lead a pool, and print its invitation", False)
     invite_file: HomePath | None = POOL("FILE", "the invitation, which the leader writes there")
+    share_text: bool = POOL(
+        "", "let members hold the first or last layers, and so read text", False
+    )
     memory: Gibibytes | None = POOL("GIB", "for weights and KV cache; by default what is free")
     cache_size: Gibibytes | None = POOL("GIB", "for fetched weights; by default half the free disk")
     name: Name | None = POOL("NAME", "of this machine; by default its host name")

@@ -315,7 +315,9 @@ def _unnamed_snapshot(repo: str, name: str, revision: str | None, cache: Cache) 
     return held[0] / name
 
 
-def open_repo(repo: str, revision: str | None, cache: Cache, part: str | None, config: str) -> Repo:
+def open_repo(
+    repo: str, revision: str | None, cache: Cache, part: str | None, config: str = "config.json"
+) -> Repo:
     prefixes = ["", f"{part}/"] if part else [""]
     with hub_errors(repo):
         for prefix in prefixes:

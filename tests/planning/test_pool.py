@@ -108,7 +108,7 @@ def test_what_is_lacking_is_named_and_is_enough():
     assert "No member offers the 6" in PLACER.lack(members({"ann": gpu(0.1)}))
     pool["ann"].presence.disk_bytes = GIB
     assert "ann has only 1.0 GiB of disk" in PLACER.lack(pool)
-    quantized = placer(llama(quantization_config={"quant_method": "fp8"}))
+    quantized = placer(llama(quantization_config={"quant_method": "fbgemm_fp8"}))
     pool = members({"ann": gpu(99, is_cpu=True)})
     assert quantized.best(pool, 1) is None
     assert "only on GPUs" in quantized.lack(pool)
@@ -119,3 +119,40 @@ def test_a_stage_counts_as_slow_only_against_the_others():
     stages = PLACER.fitted(pool, (Stage("a", 16), Stage("b", 16)))
     assert max(PLACER.slowness(pool, stages, Pace(1, 1, 100, 1, 1, [0.1, 0.1]))) < 1.1
     assert PLACER.slowness(pool, stages, Pace(1, 1, 100, 1, 1, [0.012, 0.1]))[1] > 7
+
+
+def keeping_ends():
+    own = placer(llama())
+    own.keeps_ends = own.is_halved = True
+    return own
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_leader_that_keeps_the_ends_has_them_in_every_plan(seed):
+    rng, own = random.Random(seed), keeping_ends()
+    machines = {
+        f"m{n}": gpu(rng.uniform(5, 20), rng.uniform(0.5, 3)) for n in range(rng.randint(4, 7))
+    }
+    pool = members(machines | {"lead": [gpu(rng.uniform(1, 4), rng.uniform(0.1, 2))] * 2})
+    requests = rng.choice([1, 64])
+    best = own.best(pool, requests)
+    rest = {name: member for name, member in pool.items() if name != best[1].node}
+    for stages in (best, own.repair(rest, best), own.swap(pool, best, requests) or best):
+        assert [stage.node for stage in stages].count("lead") == 2
+        assert stages[0].node == stages[-1].node == "lead"
+        assert own.fitted(pool, stages) == stages
+    assert own.fitted(pool, PLACER.best(members(machines), requests)) is None
+    assert own.cannot_keep_ends(pool) is None
+
+
+def test_the_halves_of_a_device_are_together_no_faster_than_it():
+    stages = keeping_ends().best(members({"lead": [gpu(20)] * 2, "ann": gpu(40)}), 256)
+    assert dict(cut(stages))["ann"] in range(15, 20)
+
+
+def test_a_leader_with_no_room_for_the_ends_says_so_and_one_with_room_waits():
+    own = keeping_ends()
+    assert "--share-text" in own.cannot_keep_ends(members({"lead": [gpu(0.5)] * 2, "ann": gpu(80)}))
+    waiting = members({"lead": [gpu(1)] * 2, "ann": gpu(4)})
+    assert (own.best(waiting, 1), own.cannot_keep_ends(waiting)) == (None, None)
+    assert own.lack(waiting).startswith("Waiting for")

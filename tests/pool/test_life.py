@@ -146,7 +146,16 @@ def test_a_new_cut_keeps_the_tokens_of_other_kinds_of_layer(pool, model, expecte
 def test_a_prompt_file_is_answered_with_a_draft_model_and_members_then_end(pool, model, expected):
     draft = shutil.copytree(model("llama"), pool.folder / "draft")
     files = pool.files([{"prompt": prompt} for prompt in PROMPTS])
-    flags = ["--invite", "--dtype", "float32", "--temperature", 0, "--max-tokens", TOKENS]
+    flags = [
+        "--invite",
+        "--share-text",
+        "--dtype",
+        "float32",
+        "--temperature",
+        0,
+        "--max-tokens",
+        TOKENS,
+    ]
     flags += ["--memory", room(3), "--draft-model", draft, "--max-model-len", 128]
     env = pool.machine("lead") | {"IROH_RELAY": "off"}
     leader = pool.start("--model", model("llama"), *flags, *files, env=env)

@@ -8,6 +8,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from benchmarks.derived import adapter
+from tests.pipeline.test_speculation import FEW, run_jobs
 from tests.support import reference
 from tests.support.pools import Pool, room
 from tests.support.ranks import EXACT, Ranks
@@ -88,6 +89,19 @@ def test_a_row_names_its_adapter_and_all_share_steps(tmp_path, model, kind, stag
         *answered, unnamed = ranks.results()
     assert [record["token_ids"] for record in answered] == list(made.expected.values())
     assert "every, narrow, late" in unnamed["error"]
+
+
+@pytest.mark.slow
+def test_drafts_and_preemption_change_no_token(tmp_path, llama):
+    few = {"max_tokens": TOKENS, "allowed_token_ids": FEW}
+    rows = [{"id": f"{n} {p}", "prompt": p, "model": n} | few for n in KINDS for p in PROMPTS]
+    rows += [row | {"id": f"again {row['id']}", "prompt": f"and {row['prompt']}"} for row in rows]
+    jobs = {"plain": (rows, [0]), "drafting": (rows, [1, 3]), "overlapping": (rows, [3], 0.9)}
+    found = run_jobs(tmp_path, 3, {"model": llama.base, "lora_modules": llama.flags[1:]}, jobs)
+    for job in ("drafting", "overlapping"):
+        assert found[job]["answers"] == found["plain"]["answers"]
+        assert found[job]["accepted"] > 0
+    assert found["drafting"]["preemptions"] > 0
 
 
 @pytest.mark.slow

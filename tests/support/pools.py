@@ -31,7 +31,9 @@ class Pool(Ranks):
         return self.start(*words, env=self.machine(name) | (env or {}), script=None, **options)
 
     def lead(self, model, *flags, command="serve", memory=0, env=None, **options):
-        words = [command, "--model", model, "--dtype", "float32", "--memory", memory, *flags]
+        """Any member may hold any layers, unless `flags` has --no-share-text."""
+        words = [command, "--model", model, "--dtype", "float32", "--memory", memory]
+        words += ["--share-text", *flags]
         words += ["--invite-file", self.invitation, *["--port", 0] * (command == "serve")]
         self.leader = self.p2p("lead", *words, env={"IROH_RELAY": "off"} | (env or {}), **options)
         self.leader.wait_for("p2p join")

@@ -14,7 +14,7 @@ _HARMLESS_SWITCHES = """
     enable-extensible-kv-cache enable-expert-parallel disable-custom-all-reduce
     disable-hybrid-kv-cache-manager disable-log-stats disable-log-requests enable-log-requests
     enable-log-outputs disable-uvicorn-access-log disable-fastapi-docs use-tqdm-on-load
-    enable-request-id-headers allow-credentials numa-bind headless chat invite
+    enable-request-id-headers allow-credentials numa-bind headless chat invite share-text
 
     disable-cuda-graph disable-radix-cache disable-overlap-schedule enable-torch-compile
     enable-metrics enable-dp-attention enable-p2p-check enable-mixed-chunk skip-server-warmup

@@ -1,5 +1,6 @@
 """Where the product reaches into vLLM's HTTP server, and its handling of requests."""
 
+import secrets
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +17,15 @@ def check_requests_with(check: Callable[[Any, Any], None]) -> None:
         return request
 
     InputProcessor.process_inputs = process_and_check
+
+
+def hide_request_ids() -> None:
+    """vLLM's own id for a request starts with the one that its client chose."""
+
+    def assign(request: Any) -> None:
+        request.external_req_id, request.request_id = request.request_id, secrets.token_hex(8)
+
+    InputProcessor.assign_request_id = staticmethod(assign)
 
 
 def wrap_middleware(extend: Callable[[Any, Any, Callable[[], None]], None]) -> None:

@@ -7,7 +7,7 @@ from p2p.engine import values
 from p2p.engine.kv_room import ALLOCATING
 from p2p.engine.leader.ring import Ring, RingBroken, StageLost
 from p2p.errors import P2PError
-from p2p.protocol import messages
+from p2p.protocol import messages, sealing
 from p2p.protocol.messages import Call, Method, ProtocolError, Reply
 from p2p.shards.adapters import Adapter
 from p2p.shards.plan import layers_of
@@ -25,7 +25,7 @@ class _Made(NamedTuple):
 class Calls:
     def __init__(self, ring: Ring, model_config: Any) -> None:
         self._ring, self._model_config = ring, model_config
-        self._adapters: Sequence[Adapter] = ()
+        self._adapters: Sequence[Adapter] | None = None
         self._made: list[_Made] = []
         self._turns: list[list[int]] = []
         self.kv_blocks: dict[int, int] = {}  # that each stage holds, if it has a cache
@@ -39,7 +39,7 @@ class Calls:
         return answers
 
     def give(self, adapters: Sequence[Adapter]) -> None:
-        """From now on, every stage that joins is sent its part of each."""
+        """From now on, each plan's stages are sent their parts of these, and its ends a key."""
         self._adapters = adapters
         self._through_losses(self._hand_out)
 
@@ -54,24 +54,37 @@ class Calls:
                 self.join()
 
     def _hand_out(self) -> None:
-        ring, digests = self._ring, {each.name: each.digest for each in self._adapters}
-        if not digests:
+        """Unlike the other calls, these differ by stage, and no spare may see them."""
+        if self._adapters is None:
             return
+        ring = self._ring
+        if ring.stages > 2 and not self._model_config.requires_raw_input_tokens:
+            call = Call("set_key", values.pack((sealing.new_key(),)))
+            self._send_each(dict.fromkeys([0, ring.stages - 1], call), "take their key")
+        if self._adapters:
+            self._send_adapters(self._adapters)
+
+    def _send_each(self, calls: dict[int, Call], task: str) -> None:
+        for stage, call in calls.items():
+            self._ring.send(stage, call)
+        while calls:
+            stage = self._ring.receive(Reply, waiting_for=f"the stages to {task}").stage
+            if calls.pop(stage, None) is None:
+                raise ProtocolError(f"rank {stage} answered a call that was not made.")
+
+    def _send_adapters(self, adapters: Sequence[Adapter]) -> None:
+        ring, digests = self._ring, {each.name: each.digest for each in adapters}
         assert ring.joined is not None
         [lacking] = self._exchange([Call("use_adapters", values.pack((digests,)))])
         split = ring.joined.split
-        for adapter in self._adapters:
-            stages = [
-                n
-                for n, names in enumerate(lacking)
-                if type(names) is list and adapter.name in names
-            ]
-            for stage in stages:
-                part = adapter.part(layers_of(split, stage), sum(split))
-                given = adapter.name, adapter.digest, adapter.config, part
-                ring.send(stage, Call("add_adapter", values.pack(given)))
-            for _ in stages:
-                ring.receive(Reply, waiting_for=f"the stages to load the adapter {adapter.name}")
+        for adapter in adapters:
+            calls = {}
+            for stage, names in enumerate(lacking):
+                if type(names) is list and adapter.name in names:
+                    part = adapter.part(layers_of(split, stage), sum(split))
+                    given = adapter.name, adapter.digest, adapter.config, part
+                    calls[stage] = Call("add_adapter", values.pack(given))
+            self._send_each(calls, f"load the adapter {adapter.name}")
 
     def answers(self, method: Method) -> list[Any]:
         """What the stages of the present plan said to the latest such call."""

@@ -52,6 +52,7 @@ class _Server:
 
         limits.enforce()
         open_ended.install()
+        front.hide_request_ids()
         args = self._args
         self._connect: Connect = self._pipe.recv()
         self._config = config = pickle.loads(self._connect.config)

@@ -21,12 +21,14 @@ from p2p.node.holding import Seat
 from p2p.node.pipe import Pipe
 from p2p.protocol import messages, options
 from p2p.protocol.messages import Abort, Assignment, Call, Done, Drafted, Reply, Report, Setup, Step
+from p2p.protocol.sealing import Seal
 from p2p.protocol.stamps import StageTime
 
 log = logging.getLogger(__name__)
 
 _REPORT_EVERY_S = 0.25
-_EACH_EPOCH = ("set_reasoning", "use_adapters", "add_adapter")  # A new leader may change these.
+# These are answered anew in each epoch.
+_EACH_EPOCH = ("set_reasoning", "use_adapters", "add_adapter", "set_key")
 
 
 class StageLoop:
@@ -48,6 +50,7 @@ class StageLoop:
         self._calls_in_epoch = 0
         self._requests: set[str] = set()  # whose state the worker holds
         self._sender: ThreadPoolExecutor | None = None
+        self._seal: Seal | None = None  # at either end of a ring that has a middle
         self._device, self._memory = "", usage.peak_memory()
         self._last_done = self._reported_at = 0.0
 
@@ -74,10 +77,12 @@ class StageLoop:
             scheduled.finished_req_ids, self._requests = self._requests, set()
             self._start(steps.to_step(0, scheduled, None))()
             self._report()
-        self._epoch, self._calls_in_epoch = epoch, 0
+        self._epoch, self._calls_in_epoch, self._seal = epoch, 0, None
 
     def _step(self, step: Step, arrived: float, size: int) -> None:
         started = time.perf_counter()
+        if self._seal and self._stage:
+            step = self._seal.open(step)
         self._requests.difference_update(step.finished, step.preempted)
         self._requests.update(request.id for request in step.new)
         is_waited_for = step.is_window and self._worker.branches is not None
@@ -112,6 +117,8 @@ class StageLoop:
                     StageTime(busy_s, done - arrived, arrived, size, *self._memory)
                 )
             self._last_done = done
+            if self._seal and isinstance(message, Step):
+                message = self._seal.close(message)
             self._send(message or Done(), self._stage + isinstance(message, Step))
             if done - self._reported_at > _REPORT_EVERY_S or not self._requests:
                 self._report()
@@ -137,6 +144,9 @@ class StageLoop:
         args = values.unpack(call.args)
         if call.method == "configure":
             return self._configure(msgspec.convert(args, Setup))
+        if call.method == "set_key":
+            self._seal = Seal(*args)
+            return None
         answer = self._room.call(call.method, args)
         if call.method == "compile_or_warm_up_model":
             envs.enable_envs_cache()  # as vLLM's engine does: steps read many

@@ -51,6 +51,7 @@ class Crew:
         on_end: Callable[[Hold, Abort], None],
     ) -> None:
         self.orders = Orders()
+        self.is_halved = False  # whether its two devices are the halves of one
         self.workers: dict[Hold, Worker] = {}
         self.ending: list[concurrent.futures.Future[str]] = []
         self._settings, self._forks, self._on_frame, self._on_end = (
@@ -65,7 +66,7 @@ class Crew:
 
     def measure(self, devices: int) -> tuple[Machine, ...]:
         """Each device, with what this machine offers of it. It blocks."""
-        for device in range(devices):
+        for device in range(1 if self.is_halved else devices):
             number, (ours, theirs) = next(self._numbers), pipe.pair()
             with ours:
                 self._forks.start(number, theirs).result()
@@ -77,6 +78,10 @@ class Crew:
             if said is None or isinstance(said, Abort):
                 raise P2PError(said.reason if said else f"while it measured its device, {ending}")
             self._found += said.machines
+        if self.is_halved:
+            [whole] = self._found
+            half = replace(whole, name=f"{whole.name} (half)", usable_bytes=whole.usable_bytes // 2)
+            self._found = [half, half]
         count, cap = options.workers(self._settings.engine_options), self._settings.memory
         total = sum(machine.usable_bytes for machine in self._found) or 1
         return tuple(
@@ -169,10 +174,13 @@ class Crew:
 
     def _memory_options(self, hold: Hold) -> dict[str, Any]:
         found = self._found[hold.device]
-        if not found.is_cpu:  # As measured, what it offers is all of the GPU's memory.
-            return {"gpu_memory_utilization": found.usable_bytes / found.offered_bytes}
         count = options.workers(self._settings.engine_options)
-        return {"kv_cache_memory_bytes": min(hold.kv_bytes, found.usable_bytes) // count}
+        given: dict[str, Any] = {}
+        if not found.is_cpu:  # As measured, what it offers is all of the GPU's memory.
+            given["gpu_memory_utilization"] = found.usable_bytes / found.offered_bytes
+        if found.is_cpu or self.is_halved:  # vLLM would take the other half's memory for its own.
+            given["kv_cache_memory_bytes"] = min(hold.kv_bytes, found.usable_bytes) // count
+        return given
 
 
 def _has(stock: Stock, hold: Hold) -> bool:

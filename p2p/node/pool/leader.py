@@ -60,9 +60,12 @@ class LeaderNode(PoolNode):
             Stage(each.node, each.layers, False, each.device, each.kv_bytes)
             for each in record.stages
         ]
+        self._crew.is_halved = leading.is_halved
+        self._placer = PoolPlacer(shared.sizes, shared.catalog, self._mesh.id, shared.max_model_len)
+        self._placer.keeps_ends, self._placer.is_halved = not settings.share_text, leading.is_halved
         self._state = self._pool = PoolLeader(
             self._mesh.id,
-            PoolPlacer(shared.sizes, shared.catalog, self._mesh.id, shared.max_model_len),
+            self._placer,
             tuple(self._saved) if record.catalog == shared.catalog.id else (),
             leading.requests,
             leading.is_lasting,
@@ -173,6 +176,8 @@ class LeaderNode(PoolNode):
             self._do(self._pool.remove(node))
             self._mesh.drop(node)
         self._do(self._pool.tick(TICK_S))
+        if self._pool.lack and (reason := self._placer.cannot_keep_ends(self._pool.members)):
+            self._leave(P2PError(reason))
         self._list_members()
         self._show()
         if self._pool.is_ready and list(stages := self._pool.former) != self._saved:

@@ -23,6 +23,7 @@ class Leading:
     shared: Shared
     record: Record
     shares: list[Share]
+    is_halved: bool  # whether those are the two halves of one device
     requests: int  # to plan for at first
     is_lasting: bool  # whether members are to wait for it after its end, as for a server
     printed_to: int  # the file that the invitation goes to. The node closes it
@@ -53,7 +54,22 @@ def leading(settings: Settings, requests: int, is_lasting: bool, file: int) -> I
         with home.editing() as record:
             record.switch = None
         shared, shares = share(settings), shares_of(settings)
+        if not (settings.share_text or shares):
+            raise P2PError(
+                "with --memory 0 the leader cannot hold the model's first and last layers. Pass "
+                "--share-text to let members hold them, and so read every request."
+            )
+        # A device runs one worker, so a lone one that is to hold both ends counts as two.
+        is_halved = not settings.share_text and len(shares) == 1
+        shares *= 1 + is_halved
         with os.fdopen(os.dup(file), "wb") as printed_to:
             yield Leading(
-                settings, shared, record, shares, requests, is_lasting, printed_to.fileno()
+                settings,
+                shared,
+                record,
+                shares,
+                is_halved,
+                requests,
+                is_lasting,
+                printed_to.fileno(),
             )
