@@ -55,13 +55,14 @@ def llama_cpp(alone: System, cores: int, *quantization: str) -> System:
 
 
 def derived(kind: str, model: str, *seed: str) -> str:
-    """The folder of what `benchmarks.derived` makes of a model."""
-    name = hashlib.sha256(model.encode()).hexdigest()[:12]
-    folder = CACHE / "-".join([kind, name, *seed])
-    if not (mark := folder / "made").exists():
-        run(*PYTHON, "benchmarks.derived", kind, model, folder, *seed)
+    """The folder for what `benchmarks.derived` makes of a model."""
+    return str(CACHE / "-".join([kind, hashlib.sha256(model.encode()).hexdigest()[:12], *seed]))
+
+
+def derive(kind: str, model: str, *seed: str) -> None:
+    if not (mark := Path(derived(kind, model, *seed), "made")).exists():
+        run(*PYTHON, "benchmarks.derived", kind, model, mark.parent, *seed)
         mark.touch()
-    return str(folder)
 
 
 def llama_cpp_program() -> Path:

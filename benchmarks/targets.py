@@ -194,10 +194,11 @@ class Targets:
         packed = whole.model_copy(update={"model": others.derived("four-bit", whole.model)})
         wide = replace(self._alone, name="1.7B, one process", settings=whole)
         narrow = replace(wide, name="1.7B in 4 bits, one process", settings=packed)
-        ring = replace(systems.ring(packed), name="1.7B in 4 bits, ring of 2")
+        ring = replace(self._ring, name="1.7B in 4 bits, ring of 2", settings=packed)
         one, two = (others.llama_cpp(wide, cores, "Q4_0") for cores in (1, 2))
         ours, many = Case(narrow, ONE), Workload(requests=64)
         batched, row = Case(ring, many, NEAR), partial(Row, needs=others.fetch_llama_cpp)
+        make = partial(others.derive, "four-bit", whole.model)
         memory = partial(judges.weights_memory, packed.model, whole.model)
         return [
             Row(
@@ -206,7 +207,7 @@ class Targets:
                 judges.speed,
                 (ours, Case(wide, ONE)),
             ),
-            Row("The same: its weights' memory", 0.4, memory, at_most=True),
+            Row("The same: its weights' memory", 0.4, memory, at_most=True, needs=make),
             row("The same, against llama.cpp's Q4_0", 0.8, judges.speed, (ours, Case(one, ONE))),
             row(
                 "64 requests on two cores, against Q4_0",
@@ -222,7 +223,16 @@ class Targets:
         ring = systems.ring(self._settings.model_copy(update={"lora_modules": named}))
         ring = replace(ring, name=f"{ring.name}, four adapters")
         cases = Case(ring, load, NEAR), Case(self._ring, load, NEAR)
-        return [Row("Four adapters over 64 requests, against none", 0.7, judges.speed, cases)]
+
+        def make() -> None:
+            for seed in "1234":
+                others.derive("adapter", model, seed)
+
+        return [
+            Row(
+                "Four adapters over 64 requests, against none", 0.7, judges.speed, cases, needs=make
+            )
+        ]
 
     def trip(self) -> list[Row]:
         settings, file = self._drafted(LARGE_MODEL), others.CACHE / "chats.json"

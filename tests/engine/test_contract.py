@@ -340,7 +340,8 @@ def test_every_call_that_the_engine_makes_at_start_up_is_on_the_closed_list():
 
 def test_a_stage_can_answer_every_call_on_the_closed_list():
     assert [m for m in get_args(Method) if not hasattr(StageWorker, m) | hasattr(Worker, m)] == [
-        "configure"
+        "configure",
+        "set_key",
     ]
 
 

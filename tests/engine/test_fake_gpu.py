@@ -114,9 +114,17 @@ def test_no_two_stages_or_cuts_look_for_their_graphs_in_one_place(defaults, cram
     assert len({stage["inductor_key"] for stage in stages}) == 6
 
 
+def without_text(steps):
+    def blank(request):
+        sampled = None if request["last_sampled"] is None else 0
+        return request | {"tokens": [0] * len(request["tokens"]), "last_sampled": sampled}
+
+    return [{id_: blank(request) for id_, request in step.items()} for step in steps]
+
+
 def test_stages_hold_the_same_request_state_through_prefill_chunks_and_decodes(defaults):
     first, middle, last = (stage["states"] for stage in defaults)
-    assert first == middle == last
+    assert (first, middle) == (last, without_text(last))
     seen = [request for step in last for request in step.values()]
     assert any(0 < request["computed"] < request["prompt_len"] for request in seen)
     assert any(request["computed"] > request["prompt_len"] for request in seen)
@@ -124,7 +132,7 @@ def test_stages_hold_the_same_request_state_through_prefill_chunks_and_decodes(d
 
 def test_stages_hold_the_same_request_state_through_a_preemption(cramped, llama):
     first, middle, last = (stage["states"] for stage in cramped)
-    assert first == middle == last
+    assert (first, middle) == (last, without_text(last))
     seen = [request for step in last for request in step.values()]
     assert any(request["prefill_len"] > request["prompt_len"] for request in seen)
     assert cramped[0]["preemptions"] > 0

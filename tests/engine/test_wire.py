@@ -32,7 +32,7 @@ def test_a_kv_cache_description_arrives_equal():
         ["dtype", "load"],
         ["fraction", 1, 0],
         ["times", "soon"],
-        b"bytes",
+        msgspec.msgpack.Ext(1, b""),
     ],
 )
 def test_a_value_outside_the_registry_is_refused(tree):

@@ -18,6 +18,7 @@ from p2p.data.results import options
 from p2p.data.results.origin import ABSENT, Origin, digest
 from p2p.errors import P2PError
 from p2p.shards import side_files
+from p2p.shards.adapters import read_adapters
 from p2p.shards.checkpoint import read_checkpoint
 from p2p.shards.files import MIB, as_utf8, disk_errors, parse_object, progress
 from p2p.shards.manifest import WEIGHT_FILE, find_manifest
@@ -47,6 +48,11 @@ def of_pipeline(settings: Mapping[str, Any], every_byte: bool = True) -> Origin:
     store = open_store(str(given["model"]), revision, cache, "shard_0")
     chosen = options.deciding({k: v for k, v in given.items() if k not in _NOT_SETTINGS})
     facts = _beside_weights(store) | _weights(store, cache, every_byte)
+    named = given.get("lora-modules")  # A Hub name says nothing of its adapter's content.
+    for adapter in (
+        read_adapters(tuple(named), given.get("download-dir")) if type(named) is list else ()
+    ):
+        facts[f"adapter {adapter.name}"] = adapter.digest
     return Origin(facts | named_files(chosen), options.recorded(chosen))
 
 

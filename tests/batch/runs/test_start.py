@@ -50,7 +50,7 @@ def test_a_server_command_is_held_to_the_gpus_asked_for(project):
     ("settings", "message"),
     [
         ({"stages": 2, "nodes": 1, "tensor_parallel_size": 4}, "needs 8 GPUs, but only 4"),
-        ({"engine_args": {"enable-lora": True}}, "LoRA adapters"),
+        pytest.param({"engine_args": {"headless": True}}, "has no server", marks=NEEDS_VLLM),
     ],
 )
 def test_a_fleet_makes_the_same_check(tmp_path, settings, message):

@@ -172,7 +172,7 @@ def test_no_secret_is_recorded(tiny):
 
 def test_every_setting_is_either_harmless_or_known_to_decide():
     deciding = {"model", "revision", "engine-args", "activations", "dtype", "trust-remote-code"}
-    deciding.add("parsers")
+    deciding |= {"parsers", "enable-lora", "lora-modules"}
     names = {name.replace("_", "-") for name in Settings.model_fields}
     sampling = Settings.model_construct(**dict.fromkeys(Settings.model_fields, 1)).sampling
     assert names - options.HARMLESS == deciding | set(options.spelt(sampling))
