@@ -20,13 +20,14 @@ from pydantic import (
     model_validator,
 )
 
-from p2p.configs.files import read_model, spelling
+from p2p.configs.files import parse_model, read_model, spelling
 from p2p.configs.values import ENGINE_ARGUMENTS
 from p2p.deploy.cluster import replica
 from p2p.deploy.cluster.replica import serve_flags
 from p2p.deploy.cluster.resources import Line, Resources, Text, seconds
 from p2p.deploy.fleet.scaling import Policy
 from p2p.errors import P2PError
+from p2p.settings import Settings
 from p2p.transport.options import MAX_WORLD_SIZE
 
 MAX_REPLICAS = 1024
@@ -124,7 +125,10 @@ class Config(Resources):
     @property
     def served_names(self) -> list[str]:
         names = self._engine.get("served_model_name") or self.model
-        return [str(name) for name in (names if isinstance(names, list) else [names])]
+        given = {"lora_modules": self._engine.get("lora_modules")}
+        adapters = parse_model(given, Settings, "engine_args").lora_modules or []
+        own = [str(name) for name in (names if isinstance(names, list) else [names])]
+        return own + [each.partition("=")[0] for each in adapters]
 
     @property
     def requests_per_replica(self) -> int:

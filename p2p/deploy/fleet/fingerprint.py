@@ -21,8 +21,9 @@ def fingerprint(config: Config) -> str:
         for name, value in inherited.items()
         if name.startswith(_SETTINGS) and name != KEY_VARIABLE  # the key has its own proof
     }
-    # A chat template, a drafter or a settings file is named by a path too.
+    # A chat template, a drafter, an adapter or a settings file is named by a path too.
     values = [word.partition("=")[2] if word.startswith("--") else word for word in config.flags]
+    values += [value.partition("=")[2] for value in values if "=" in value]
     paths = {value: _state(value) for value in [config.model, *values, *variables.values()]}
     parts = [version("p2p-vllm"), config.fingerprint, variables, paths]
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]
@@ -38,5 +39,9 @@ def _state(value: str) -> list[object]:
 
 
 def _model_files(folder: Path) -> list[Path]:
-    configs = [*folder.glob("config.json"), *folder.glob("shard_*/config.json")]
+    configs = [
+        *folder.glob("config.json"),
+        *folder.glob("adapter_config.json"),
+        *folder.glob("shard_*/config.json"),
+    ]
     return sorted(file for config in configs for file in config.parent.iterdir() if file.is_file())

@@ -14,6 +14,7 @@ NEEDS_VLLM = pytest.mark.slow
     [
         ({"engine_args": {"tensor-parallel-size": 8}}, "needs 8 GPUs, but only 4"),
         ({}, "--tensor-parallel-size 4 does not divide this model's heads"),
+        ({"engine_args": {"lora-modules": ["a=b"]}}, "takes no LoRA adapters"),
         ({"engine_args": {"tp": 3, "stages": 2}}, "needs 6 GPUs"),
         pytest.param(
             {"engine_args": {"data-parallel-size": 4}},

@@ -36,3 +36,12 @@ def test_variables_and_the_working_folder_count_but_scaling_does_not(now, monkey
     seen.add(now())
     monkeypatch.chdir("../there")
     assert len(seen | {now(), now(stages=2)}) == 4
+
+
+def test_adapters_are_served_before_any_replica_is_up_and_a_changed_one_is_noticed(tmp_path):
+    (tmp_path / "adapter_config.json").write_text("{}")
+    config = Config(model="me/model", engine_args={"lora-modules": [f"mine={tmp_path}"]})
+    assert config.served_names == ["me/model", "mine"]
+    before = fingerprint(config)
+    (tmp_path / "adapter_model.safetensors").write_text("new")
+    assert fingerprint(config) != before
