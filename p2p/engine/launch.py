@@ -124,7 +124,7 @@ def _lead_ranks(settings: Settings, running: ExitStack) -> _Led:
     holdings = _find_holdings(settings)
     first = holdings[0]
     if first.preview is not None:
-        split = settings.layers or first.offer.split or ()
+        split = first.offer.split or ()
         rehearsal.run(first, Assignment(split, str(first.preview()), {}, None), _configure)
     if settings.stage_count == 1:
         assignment = first.prepare(handshake.agree([first.offer], settings.layers))

@@ -15,7 +15,7 @@ ADOPTED = frozenset(
     block_size enable_prefix_caching enable_chunked_prefill enable_extensible_kv_cache
     disable_sliding_window disable_hybrid_kv_cache_manager prefix_match_unit
     mamba_block_size mamba_cache_dtype mamba_ssm_cache_dtype
-    max_logprobs logprobs_mode use_fp64_gumbel enable_trace_replay
+    max_logprobs logprobs_mode use_fp64_gumbel enable_trace_replay allow_deprecated_quantization
     enable_lora max_loras max_lora_rank max_expert_lora_rank lora_dtype lora_target_modules
     enable_lora_embedding_modules enable_mixed_moe_lora_format enable_moe_shared_loras
     """.split()  # noqa: SIM905

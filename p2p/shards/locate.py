@@ -108,6 +108,7 @@ def locate(
     if place := renumbered.position(store.public_name, config, world_size):
         return as_renumbered(*place)
     named = renumbered.named_position(store.public_name, world_size)
+    preview = partial(derive_folder, checkpoint, config, checkpoint.tensors, cache)
     return described(
         kind="whole",
         split=default_split(layout, config, checkpoint.dtype, world_size),
@@ -117,9 +118,8 @@ def locate(
         as_shard=as_renumbered(*named) if named else None,
         _digest=lambda: checkpoint.digest,
         _prepare=partial(_prepare_whole, checkpoint, rank, cache),
-        preview=None
-        if all(map(store.is_here, checkpoint.metadata))
-        else partial(derive_folder, checkpoint, config, checkpoint.tensors, cache),
+        # What may yet prove to be a shard has no config that vLLM could judge.
+        preview=None if named or all(map(store.is_here, checkpoint.metadata)) else preview,
     )
 
 

@@ -38,18 +38,19 @@ def test_a_model_that_cannot_run_is_refused_first(ranks, model, changes, flags, 
     assert ranks.hub.bytes_served < HEADERS_AND_SAMPLES
 
 
-def test_the_mtp_head_stays_on_the_hub_where_rank_0_does_not_draft_by_it(ranks):
+@pytest.mark.parametrize("flags", [["--speculate", "off"], []])
+def test_the_mtp_head_is_downloaded_only_if_rank_0_may_draft_by_it(ranks, flags):
     folder = heads.build_with_mtp(ranks.folder / "whole")
     ranks.hub.publish("me/model", folder)
     ring = ranks.env | {"WORLD_SIZE": 2, "P2P_RENDEZVOUS": ranks.folder / "meeting"}
-    first = ["--speculate", "off", *EXACT, *ranks.files([{"prompt": "a", "max_tokens": 8}])]
+    first = [*flags, *EXACT, *ranks.files([{"prompt": "a", "max_tokens": 8}])]
     started = [
-        ranks.start("--model", "me/model", *flags, env=ring | {"RANK": rank})
-        for rank, flags in enumerate([first, []])
+        ranks.start("--model", "me/model", *own, env=ring | {"RANK": rank})
+        for rank, own in enumerate([first, []])
     ]
     for rank in started:
         rank.succeeds()
     assert ranks.results()[0]["token_ids"] == reference.greedy(folder, "a", 8)
     kept = [path.read_text() for path in (ranks.folder / "home").rglob("p2p_shard.json")]
     assert len(kept) == 2
-    assert not any("mtp" in manifest for manifest in kept)
+    assert any("mtp" in manifest for manifest in kept) == (not flags)

@@ -197,7 +197,8 @@ def test_a_hybrid_model_with_no_attention_on_one_stage_gives_the_unsplit_tokens(
     model = checkpoints.build("hybrid", tmp_path)
     stages = Ring(model, (2, 2, 2), cache, COMPILED, prompts=PROMPTS).run()
     assert len({stage["block_size"] for stage in stages}) == 1
-    assert stages[0]["states"] == stages[1]["states"] == stages[2]["states"]
+    assert stages[0]["states"] == stages[2]["states"]
+    assert stages[1]["states"] == without_text(stages[0]["states"])
     assert stages[0]["tokens"] == greedy(model, PROMPTS, 3)
 
 

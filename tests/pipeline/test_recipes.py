@@ -120,6 +120,7 @@ def test_two_pipelines_on_one_home_each_download_only_their_own_layers(ranks, mo
         for name, run in runs.items():
             run.succeeds()
             assert_exact(ranks, whole, name)
-    sizes = [file.stat().st_size for file in (ranks.folder / "home").rglob("*.safetensors")]
+    kept = (ranks.folder / "home").rglob("*.safetensors")
+    sizes = [file.stat().st_size for file in kept if file.name != "header.safetensors"]
     assert len(sizes) == 4
     assert sum(sizes) < 2.05 * (whole / "model.safetensors").stat().st_size

@@ -86,8 +86,13 @@ def test_commands_say_so_where_no_pool_is_led(pool):
 def test_a_leader_with_no_gpu_waits_for_gpus_for_a_model_that_needs_them(pool, model):
     folder = shutil.copytree(model("llama"), pool.folder / "fp8")
     config = json.loads((folder / "config.json").read_text())
-    config["quantization_config"] = {"quant_method": "fp8", "activation_scheme": "dynamic"}
+    config["quantization_config"] = {
+        "quant_method": "fbgemm_fp8",
+        "activation_scale_ub": 1200,
+        "modules_to_not_convert": [],
+    }
     (folder / "config.json").write_text(json.dumps(config))
-    leader = pool.lead(folder, "--dtype", "bfloat16", "--rejoin-timeout", 20, memory=1)
+    flags = ["--dtype", "bfloat16", "--engine-arg", "allow_deprecated_quantization"]
+    leader = pool.lead(folder, *flags, "--rejoin-timeout", 20, memory=1)
     assert "no plan for 20 s" in (error := leader.fails())
     assert "It runs only on GPUs" in error

@@ -46,6 +46,7 @@ def burst(fleets, model, kill, **config):
         try:
             wait_until(lambda: {name for name, _ in answers} == {"r1", "r2"})
             processes = psutil.Process().children(recursive=True)
+            wait_until(lambda: any(r.name == "r2" and r.requests for r in fleet.status().replicas))
             kill(fleet, next(r.where for r in fleet.status().replicas if r.name == "r2"))
             wait_until(lambda: "r2 failed" in fleet.process.log)
             before = len(answers)
