@@ -19,7 +19,7 @@ from p2p.engine.leader.drain import Drain
 from p2p.errors import P2PError
 from p2p.node.pool.leading import Leading, leading
 from p2p.settings import Settings
-from p2p.settings.declared import POOL, SAMPLING
+from p2p.settings.declared import POOL
 
 if TYPE_CHECKING:
     from p2p.engine.leader.generator import Generator
@@ -33,12 +33,11 @@ _USUALLY_AT_ONCE = 256
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("prompts and results", "With no prompt, an example runs.")
     inputs.add_prompt_flags(group)
-    flags.add_flag(group, "chat")
     add = group.add_argument
-    add("--output-file", metavar="FILE", type=Path, help="JSON Lines (default: print them)")
+    add("--output-file", "-o", metavar="FILE", type=Path, help="JSON Lines (default: print them)")
     add("--resume", action="store_true", help="skip the prompts that the output file has answered")
     add("--dry-run", action="store_true", help="print the parsed requests and start nothing")
-    flags.add_group(parser, SAMPLING)
+    inputs.add_request_flags(parser)
     flags.add_group(parser, POOL)
     flags.add_ring_flags(parser)
     flags.add_model_flags(parser)
@@ -112,7 +111,7 @@ def _record(
     failed = prompt_tokens = tokens = 0
     positions, elapsed_s = writer.pending, 1e-9
     left = map(requests.__getitem__, positions)
-    with logs.Progress(len(positions), "prompt") as progress:
+    with logs.Progress(len(requests), "prompt", len(requests) - len(positions)) as progress:
         for answer in generator.generate(left, sampling, lambda: drain.signal is not None):
             position = positions[answer.position]
             if answer.error is None:
@@ -129,9 +128,10 @@ def _record(
                 if failed <= _ERRORS_SHOWN:
                     log.warning("%s: %s", requests[position].where, answer.error)
             prompt_tokens += answer.prompt_tokens
-            tokens += sum(len(completion.token_ids) for completion in answer.completions)
+            tokens += (new := sum(len(each.token_ids) for each in answer.completions))
             elapsed_s = time.perf_counter() - started
-            progress.advance(f"{tokens / elapsed_s:.1f} tokens/s")
+            progress.add_tokens(new)
+            progress.advance(f"{failed} failed" if failed else "")
     if failed:
         log.warning("%d of %d prompts have an error record", failed, len(positions))
     if ring := generator.executor:

@@ -8,12 +8,16 @@ from typing import TYPE_CHECKING, Any, get_args
 
 import msgspec
 
+from p2p.cli import flags
+from p2p.data import fields
 from p2p.data.spec import Data, Kind
+from p2p.data.values import located
 from p2p.errors import P2PError
+from p2p.settings import DEFAULT_MODEL, Settings
+from p2p.settings.declared import SAMPLING
 
 if TYPE_CHECKING:
     from p2p.data.prompts import Requests
-    from p2p.settings import Settings
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +37,7 @@ def _as_utf8(word: str) -> str:
     return word.encode(errors="surrogateescape").decode(errors="surrogateescape")
 
 
-_JSON = {"type": json_object, "metavar": "JSON"}
+_JSON: dict[str, Any] = {"type": json_object, "metavar": "JSON"}
 _NAME = {"type": _as_utf8, "metavar": "NAME"}
 _READING_FLAGS: dict[str, dict[str, Any]] = {
     "input_format": {"choices": get_args(Kind), "help": "(default: by the name's suffix)"},
@@ -48,6 +52,24 @@ _READING_FLAGS: dict[str, dict[str, Any]] = {
 def add_reading_flags(group: argparse._ArgumentGroup) -> None:
     for name, options in _READING_FLAGS.items():
         group.add_argument("--" + name.replace("_", "-"), **options)
+
+
+def add_request_flags(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
+    group = parser.add_argument_group("requests", SAMPLING.about)
+    for name in ("chat", *SAMPLING.names):
+        flags.add_flag(group, name)
+    group.add_argument("--request-values", **_JSON, help="any others, as a row would give them")
+    return group
+
+
+def flagged_values(args: argparse.Namespace) -> dict[str, Any]:
+    """The request values that have a flag of their own on the command line."""
+    values = {}
+    for name in SAMPLING.names:
+        if (text := getattr(args, name)) is not None:
+            with located("--" + name.replace("_", "-")):
+                values[name] = fields.convert(name, name, text)
+    return values
 
 
 def data_from(args: argparse.Namespace, path: str) -> Data:
@@ -71,25 +93,24 @@ def data_from(args: argparse.Namespace, path: str) -> Data:
 def add_prompt_flags(group: argparse._ArgumentGroup) -> None:
     source = group.add_mutually_exclusive_group().add_argument
     source("--prompts", metavar="TEXT", type=_as_utf8, nargs="+", action="extend")
-    source("--prompt-file", metavar="FILE", help=f"{SOURCES}; - is stdin")
+    source("--prompt-file", "--input", "-i", metavar="FILE", help=f"{SOURCES}; - is stdin")
     add_reading_flags(group)
 
 
 def given(args: argparse.Namespace) -> list[str]:
     """The names of the input flags on the command line."""
-    names = ("prompts", "prompt_file", *_READING_FLAGS)
+    names = ("prompts", "prompt_file", "request_values", *_READING_FLAGS)
     return [name for name in names if getattr(args, name) is not None]
 
 
 def requests_from(
-    args: argparse.Namespace, settings: "Settings"
+    args: argparse.Namespace, settings: Settings
 ) -> tuple["Requests", dict[str, Any]]:
     """The requests, and the sampling values for whatever a row leaves out."""
     from p2p.data.prompts import Requests, read_requests, requests_from_texts
     from p2p.data.sampling import check_sampling
-    from p2p.settings import DEFAULT_MODEL
 
-    sampling = check_sampling(settings.sampling, "the sampling flags")
+    sampling = check_sampling((args.request_values or {}) | settings.sampling, "the sampling flags")
     if args.prompt_file == "":
         raise P2PError("--prompt-file cannot be empty.")
     if args.prompt_file is not None:

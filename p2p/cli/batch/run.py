@@ -19,7 +19,9 @@ from p2p.batch.worker import allocation
 from p2p.batch.worker.stop import Stop
 from p2p.cli import inputs
 from p2p.data.escaping import printable
+from p2p.data.results import manifest
 from p2p.data.results.layout import Layout
+from p2p.data.source import digest
 from p2p.data.spec import Api, Data
 from p2p.errors import P2PError
 
@@ -35,7 +37,6 @@ _ENGINE_FLAGS = {
     ("--dtype",): "auto, bfloat16, float16 or float32",
     ("--stages",): "run a pipeline of this many stages on this machine",
 }
-_REQUEST_FLAGS = ("max_tokens", "temperature", "top_p")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -47,18 +48,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     inputs.add_reading_flags(group)
     add("--api-type", choices=get_args(Api), help="(default: told from each row)")
     add("--num-samples", type=count, metavar="N", help="run only a random sample of the rows")
-    add("--seed", type=natural, default=0, metavar="N", help="of the sample, and of --replicate")
+    add("--sample-seed", type=natural, metavar="N", help="of that sample (default: --seed, or 0)")
 
-    add = parser.add_argument_group("requests", "A row's own values come first.").add_argument
-    add("--max-tokens", type=count, metavar="N")
-    add("--temperature", type=_number(float, 0), metavar="X")
-    add("--top-p", type=_number(float, 0), metavar="X")
-    add(
-        "--request-values",
-        type=inputs.json_object,
-        metavar="JSON",
-        help="any others; extra_body too",
-    )
+    add = inputs.add_request_flags(parser).add_argument
+    add("--return-token-ids", action="store_true", help="of the prompt and of each answer")
+
+    add = parser.add_argument_group("sending").add_argument
     add("--max-connections", type=_number(int, 1, 30_000), metavar="N", help="most open requests")
     add("--max-retries", type=natural, default=Limits.retries, metavar="N", help="(default: 3)")
     add(
@@ -77,7 +72,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
     add = parser.add_argument_group("output").add_argument
-    add("--output-dir", metavar="DIR", help="(default: outputs/ and a name from input and model)")
+    about = "(default: outputs/ and a name from input and model)"
+    add("--output-dir", "-o", metavar="DIR", help=about)
     add("--experiment-id", metavar="NAME", help="a folder in --output-dir, and the W&B group")
     add("--output-format", choices=("jsonl", "parquet"), default="jsonl")
     add("--retry-failed", action="store_true", help="try the rows with an error record again")
@@ -141,7 +137,7 @@ def _job(args: argparse.Namespace) -> Job:
         folder /= experiment
     tracking = Tracking(experiment, args.wandb_project, args.wandb_entity)
     return Job(
-        data=_data(args),
+        data=_data(args, Layout(folder, args.output_format, part, parts)),
         output_dir=folder,
         output_format=args.output_format,
         server=_server(args),
@@ -159,19 +155,38 @@ def _job(args: argparse.Namespace) -> Job:
     )
 
 
-def _data(args: argparse.Namespace) -> Data:
+def _data(args: argparse.Namespace, layout: Layout) -> Data:
     if not (args.input and args.model):
         raise P2PError("--input and --model cannot be empty.")
-    flagged = {key: value for key in _REQUEST_FLAGS if (value := getattr(args, key)) is not None}
+    if args.chat and args.api_type not in (None, "chat-completion"):
+        raise P2PError(f"--chat and --api-type {args.api_type} disagree. Keep one of them.")
+    flagged = inputs.flagged_values(args)
+    seed = flagged.get("seed", -1)
+    if args.return_token_ids:
+        flagged["return_token_ids"] = True
+    values = (args.request_values or {}) | flagged
+    unseeded = (args.request_values or {}) | {k: v for k, v in flagged.items() if k != "seed"}
+    # With --replicate, each worker makes its requests' seeds from it.
+    if args.replicate or (values != unseeded and _began_with(layout, unseeded)):
+        values = unseeded
     return replace(
         inputs.data_from(args, args.input),
         model=args.model,
         server="other" if args.base_url or args.server_command else "own",
-        api=args.api_type,
-        request_values=(args.request_values or {}) | flagged,
+        api="chat-completion" if args.chat else args.api_type,
+        request_values=values,
         num_samples=args.num_samples,
-        sample_seed=args.seed,
+        sample_seed=max(seed, 0) if args.sample_seed is None else args.sample_seed,
     )
+
+
+def _began_with(layout: Layout, unseeded: dict[str, Any]) -> bool:
+    """Older folders were begun by a --seed that stayed out of their requests."""
+    began = manifest.read(layout)
+    if began is None or began.facts.get("request values") != digest(unseeded):
+        return False
+    log.warning("the requests in %s began without --seed, and go on so.", layout.folder)
+    return True
 
 
 def _server(args: argparse.Namespace) -> Server:
