@@ -7,12 +7,12 @@ from typing import Any, Literal
 
 Kind = Literal["jsonl", "text", "csv", "parquet", "hf", "hf-disk"]
 ServerKind = Literal["own", "other"]
-Api = Literal["chat-completion", "completion"]
+Api = Literal["chat-completion", "completion", "embedding"]
 
 
 @dataclass(frozen=True)
 class Data:
-    """All that decides which requests are sent, so none of it may change on a resume."""
+    """All that decides which requests are sent, so on a resume only the rows may change."""
 
     path: str  # a file, a folder, a glob, or a dataset's name on the Hub
     model: str
@@ -21,6 +21,8 @@ class Data:
     id_column: str | None = None  # None: the usual names
     input_column: str | None = None
     api: Api | None = None  # None: told from each row
+    system: str | None = None  # for the chats that have no system message of their own
+    reads_system_column: bool = True  # false for results that were begun without it
     udf_file: Path | None = None
     udf_name: str | None = None
     udf_arguments: Mapping[str, Any] = field(default_factory=dict)
