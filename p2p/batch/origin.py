@@ -7,7 +7,7 @@ from itertools import pairwise
 from string import Template
 
 from p2p.batch.job import Job
-from p2p.data.results import manifest, model, options
+from p2p.data.results import ledger, manifest, model, options
 from p2p.data.results.layout import Layout
 from p2p.data.results.origin import Origin, digest
 from p2p.data.rows import Rows
@@ -22,28 +22,32 @@ _HARMLESS_VARIABLE = re.compile(
 
 def check(job: Job, rows: Rows, layout: Layout) -> None:
     """Refuses an output folder that has the results of another job."""
-    hint = misreading(rows, manifest.read(layout))
     # First, or another model that is not here would only be called missing.
-    manifest.check(layout, Origin(rows.fingerprint()), _in_version_1(job), hint)
-    manifest.check(layout, _of_worker(job, rows), _in_version_1(job), hint)
+    check_rows(job, rows, layout)
+    manifest.check(layout, _of_worker(job, rows, layout), _in_version_1(job))
+
+
+def check_rows(job: Job, rows: Rows, layout: Layout) -> None:
+    earlier, hint = manifest.read(layout), ""
+    if earlier and earlier.settings is None and not layout.ledger.exists() and rows.misread:
+        hint = f"An earlier release misread {rows.misread}, so start again in another folder."
+    else:
+        ledger.Ledger(rows, layout)  # It knows best what to say of a changed input.
+    manifest.check(layout, Origin(ledger.facts(rows, layout)), _in_version_1(job), hint)
 
 
 def keep(job: Job, rows: Rows, layout: Layout) -> Origin:
     """Call it once the server runs, which may first have downloaded the model."""
-    now = _of_worker(job, rows)
+    now = _of_worker(job, rows, layout)
     manifest.keep(layout, now, _in_version_1(job))
     return now
 
 
-def misreading(rows: Rows, earlier: Origin | None) -> str:
-    if earlier and earlier.settings is None and rows.misread:
-        return f"An earlier release misread {rows.misread}, so start again in another folder."
-    return ""
-
-
-def _of_worker(job: Job, rows: Rows) -> Origin:
+def _of_worker(job: Job, rows: Rows, layout: Layout) -> Origin:
     replicate = f"on, with seed {job.data.sample_seed}" if job.replicate else "off"
-    return of_job(job, rows).knowing({"--replicate setting": replicate})
+    return of_job(job, rows).knowing(
+        ledger.facts(rows, layout) | {"--replicate setting": replicate}
+    )
 
 
 def _in_version_1(job: Job) -> dict[str, str]:
@@ -58,7 +62,7 @@ def of_job(job: Job, rows: Rows) -> Origin:
         server = Origin(facts, {"the server": "one that runs already"})
     else:
         server = _of_pipeline(job)
-    return server.knowing(rows.fingerprint())
+    return server.knowing(rows.settings())
 
 
 def _of_pipeline(job: Job) -> Origin:

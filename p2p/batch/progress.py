@@ -31,6 +31,7 @@ class Progress(msgspec.Struct, kw_only=True):
     state: State = "starting"
     error: str | None = None  # why it crashed
     rows: int | None = None
+    rows_digest: str = ""  # of the whole input's rows, as they were when these counts were made
     succeeded: int = 0
     failed: int = 0
     cut_off: int = 0  # succeeded, but ended at the length limit

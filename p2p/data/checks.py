@@ -4,7 +4,7 @@ import logging
 from collections import Counter
 from dataclasses import dataclass, field
 
-from p2p.data.bodies import CHAT, value_columns
+from p2p.data.bodies import CHAT, EMBEDDING, value_columns
 from p2p.data.lengths import Lengths
 from p2p.data.messages import ROLES
 from p2p.data.rows import Row, Rows
@@ -43,6 +43,8 @@ def check(
     for row in rows.requests():
         if row.index and not row.index % _LOG_EVERY:
             log.info("Checked %s of %s rows.", f"{row.index:,}", f"{rows.total:,}")
+        if row.given is not None:
+            continue
         try:
             if row.body is None:
                 raise BadValue(row.problem)
@@ -70,6 +72,8 @@ def _column_notes(data: Data, rows: Rows) -> list[str]:
         notes.append("The data has no id column, so a row's id is its position, from 0.")
     elif layout.function_makes_ids:
         notes.append(f"{data.udf_name} makes the ids, so a scan calls it on every row.")
+    if rows.function and rows.function.asks:
+        return [*notes, f"{data.udf_name} makes its requests as it runs, so none was checked."]
     if data.num_samples is not None and data.num_samples > rows.total:
         notes.append(f"The input has only {rows.total:,} rows, so the sample is all of them.")
     values = [name for name in value_columns(tuple(layout.columns), False)[0] if name not in GROUPS]
@@ -85,6 +89,8 @@ def _column_notes(data: Data, rows: Rows) -> list[str]:
 
 def _doubt(path: str, body: dict) -> str | None:
     """What a server may well take, but is seldom meant."""
+    if path == EMBEDDING:
+        return None
     if path != CHAT:
         if "max_tokens" not in body:
             return "no max_tokens is set, and servers end a completion after 16 tokens by default."

@@ -1,14 +1,15 @@
-"""The user's function, which turns a stored row into the row to send."""
+"""The user's function, which turns a stored row into the row to send, or asks the model itself."""
 
 import inspect
 import sys
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from p2p.data.escaping import printable
+from p2p.data.neighbours import Neighbours
 from p2p.data.source import unreadable
 from p2p.data.spec import Data
 from p2p.data.values import BadValue, show, show_all, suggest
@@ -25,23 +26,33 @@ class UserFunction:
             self.code = file.read_bytes()
         except OSError as error:
             raise unreadable(f"the user function's file {file}", error) from None
+        self.neighbours = Neighbours(file, self.code).code
         self._function = self._find(self._run_file())
+        self.asks = inspect.iscoroutinefunction(self._function)
+        taken = ["a row", "`ask`"] if self.asks else ["a row"]
         try:
-            inspect.signature(self._function).bind({}, **arguments)
+            inspect.signature(self._function).bind(*taken, **arguments)
         except TypeError as error:
             raise P2PError(
-                f"{name}{inspect.signature(self._function)} in {file} cannot take a row and the "
-                f"arguments given ({show_all(arguments) or 'none'}): {error}."
+                f"{name}{inspect.signature(self._function)} in {file} cannot take "
+                f"{', '.join(taken)} and the arguments given ({show_all(arguments) or 'none'}): "
+                f"{error}."
             ) from None
 
     def __call__(self, row: dict[str, Any]) -> dict[str, Any]:
         try:
             result = self._function(row, **self._arguments)
         except (Exception, SystemExit) as error:
-            raise BadValue(f"{self.name} raised {self._describe(error)}.") from None
+            raise self.raised(error) from None
         if not isinstance(result, dict):
             raise BadValue(f"{self.name} must return the row as a dict, not {show(result)}.")
         return result
+
+    def converse(self, row: dict[str, Any], ask: Callable[..., Any]) -> Awaitable[Any]:
+        return self._function(row, ask, **self._arguments)
+
+    def raised(self, error: BaseException) -> BadValue:
+        return BadValue(f"{self.name} raised {self._describe(error)}.")
 
     def _run_file(self) -> ModuleType:
         module = sys.modules[_MODULE] = ModuleType(_MODULE)
@@ -54,8 +65,6 @@ class UserFunction:
 
     def _find(self, module: ModuleType) -> Callable[..., Any]:
         function = getattr(module, self.name, None)
-        if inspect.iscoroutinefunction(function):
-            raise P2PError(f"{self.name} in {self._file} is async. Make it a plain function.")
         if callable(function):
             return function
         own = [
@@ -66,9 +75,12 @@ class UserFunction:
         raise P2PError(f"{self._file} has no function {show(self.name)}. {suggest(self.name, own)}")
 
     def _describe(self, error: BaseException) -> str:
-        frames = traceback.walk_tb(error.__traceback__)
-        lines = [line for frame, line in frames if frame.f_code.co_filename == str(self._file)]
-        where = f" ({self._file.name} line {lines[-1]})" if lines else ""
+        names = Path(self._file.name), *self.neighbours
+        own = {str(self._file.parent / name): name for name in names}
+        where = ""
+        for frame, line in traceback.walk_tb(error.__traceback__):
+            if name := own.get(frame.f_code.co_filename):
+                where = f" ({name} line {line})"
         return printable(f"{type(error).__name__}: {' '.join(str(error).split())[:200]}{where}")
 
 
@@ -77,4 +89,7 @@ def load_function(data: Data) -> UserFunction | None:
         return None
     if data.udf_file is None:
         raise P2PError(f"the user function {show(data.udf_name)} needs the file that defines it.")
-    return UserFunction(data.udf_file, data.udf_name, data.udf_arguments)
+    function = UserFunction(data.udf_file, data.udf_name, data.udf_arguments)
+    if function.asks and data.server is None:
+        raise P2PError(f"{function.name} is async, and so needs a server. Use `p2p batch run`.")
+    return function

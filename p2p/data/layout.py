@@ -28,7 +28,8 @@ class Layout(msgspec.Struct, frozen=True):
     input_columns: list[str]
     columns: list[str]  # of the rows that the user function returns, if there is one
 
-    def id_of(self, row: dict[str, Any], position: int) -> str | int:
+    def id_of(self, row: dict[str, Any]) -> str | int | None:
+        """None if its position is to serve."""
         name = self.id_column
         assert name is not None
         value = row.get(name)
@@ -36,7 +37,7 @@ class Layout(msgspec.Struct, frozen=True):
             name = next((each for each in ID_COLUMNS if row.get(each) is not None), name)
             # A line of a batch file is of no use without its id.
             if (value := row.get(name)) is None and not isinstance(row.get("body"), dict):
-                return position
+                return None
         if type(value) is str and value:
             check_characters(value)
             return value
@@ -54,7 +55,7 @@ def find_layout(data: Data, source: Source, function: UserFunction | None) -> La
     stored = columns = _keys(row for _, row in _first_rows(source))
     id_column, made = _id_column(data, stored), False
     holder = source.name
-    if function:
+    if function and not function.asks:
         trials = _try_function(source, function)
         columns = _keys(first for _, first, _ in trials)
         holder = f"{source.name}, after {function.name},"
@@ -72,8 +73,8 @@ def find_layout(data: Data, source: Source, function: UserFunction | None) -> La
         raise P2PError(f"{holder} has no id column {show(data.id_column)}. {hint}")
     if data.server is None:  # Its ids need no common type, so any later row may have one.
         id_column = id_column or "id"
-    optional = data.id_column is None
-    return Layout(id_column, optional, made, _input_columns(data, columns, holder), columns)
+    inputs = [] if function and function.asks else _input_columns(data, columns, holder)
+    return Layout(id_column, data.id_column is None, made, inputs, columns)
 
 
 def _first_rows(source: Source) -> Iterator[tuple[int, dict[str, Any]]]:
@@ -135,11 +136,13 @@ def _input_columns(data: Data, columns: list[str], holder: str) -> list[str]:
             hint = suggest(data.input_column, columns)
             raise P2PError(f"{holder} has no input column {show(data.input_column)}. {hint}")
         return [data.input_column]
-    found = _usual(INPUT_COLUMNS, columns)
+    usual = ("input", "prompt") if data.api == "embedding" else INPUT_COLUMNS
+    found = _usual(usual, columns)
     # On its own, "body" is more likely the text of a letter than a request.
     if not found and not ("body" in columns and {"url", "custom_id"} & set(columns)):
         raise P2PError(
-            f'{holder} has no "prompt" or "messages" column (found {show_all(columns) or "none"}). '
+            f"{holder} has no {' or '.join(map(show, usual))} column "
+            f"(found {show_all(columns) or 'none'}). "
             "Name the input column, with --input-column or input_column_name."
         )
-    return found + [name for name in INPUT_COLUMNS if name not in found]
+    return found + [name for name in usual if name not in found]

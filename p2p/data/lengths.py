@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from p2p.data.bodies import CHAT
+from p2p.data.bodies import CHAT, EMBEDDING, INPUT_KEYS
 from p2p.data.escaping import printable
 from p2p.data.values import BadValue
 
@@ -24,7 +24,8 @@ class Lengths:
     def check(self, path: str, body: dict[str, Any]) -> None:
         if self._tokenizer is None:
             return
-        tokens = self._count_chat(body) if path == CHAT else self._count_prompt(body["prompt"])
+        given = body[INPUT_KEYS[path]]
+        tokens = self._count_chat(body) if path == CHAT else self._count_prompt(given)
         if tokens is None:
             self._left_out += 1
             return
@@ -34,7 +35,7 @@ class Lengths:
             return
         asked = body.get("max_completion_tokens") or body.get("max_tokens")
         asked = asked if type(asked) is int else None
-        if tokens + (asked or 1) > self._limit:
+        if tokens + (asked or path != EMBEDDING) > self._limit:
             answer = f" and asks for {asked:,} more" if asked else ""
             raise BadValue(
                 f"the prompt has {tokens:,} tokens{answer}, but the model takes {self._limit:,} "

@@ -37,6 +37,18 @@ def _check_unusual(name: str, message: dict[str, Any]) -> None:
         raise wrong(f"{name}.content", "a string or a list of parts", content)
 
 
+def with_system(messages: list[dict[str, Any]], own: Any, default: str | None) -> list[dict]:
+    """`own` is the row's, apart from its messages. The default is for a row that has neither."""
+    if own is not None and not isinstance(own, str):
+        raise BadValue(f'"system" must be text, not {show(own)}. If it is your data, rename it.')
+    if messages[0]["role"] in ("system", "developer"):
+        if own and own != messages[0].get("content"):
+            raise BadValue('"system" and the first message disagree. Keep one of them.')
+        return messages
+    text = own or default
+    return [{"role": "system", "content": text}, *messages] if text else messages
+
+
 def check_prompt(name: str, prompt: Any) -> None:
     if isinstance(prompt, str):
         if not prompt:

@@ -4,15 +4,22 @@ An input that holds any of it has another fingerprint, so that those answers get
 """
 
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import lru_cache
+from itertools import islice
 from typing import Any
 
 from p2p.data import fields, sampling
-from p2p.data.bodies import value_columns
+from p2p.data.bodies import UsedColumns, value_columns
 from p2p.data.cells import Written, as_written, read_cell, with_commas
+from p2p.data.function import UserFunction
 from p2p.data.layout import Layout
 from p2p.data.messages import ROLES, holds_chat
-from p2p.data.values import leaves, show
+from p2p.data.source import Mark, Source
+from p2p.data.spec import Data
+from p2p.data.values import BadValue, leaves, show
+
+_TRIAL_CALLS = 10
 
 # A server ignores these, and only a plain row's were translated for it.
 _SPELLINGS = {*sampling.ALIASES, *fields.STRUCTURED, *sampling.GROUPS}
@@ -36,7 +43,21 @@ def _was_ignored(key: str) -> bool:
     return key in _SPELLINGS or (key not in sampling.KEYS and bool(sampling.misspelt([key])))
 
 
-def in_row(row: dict[str, Any], layout: Layout, is_named: bool, padded: bool) -> str | None:
+def in_rows(
+    data: Data, source: Source, layout: Layout, function: UserFunction | None
+) -> str | None:
+    """The first such thing, with its place."""
+    records = source.read(Mark(), None if function else UsedColumns(data, layout))
+    for number, raw in islice(records, _TRIAL_CALLS if function else None):
+        with suppress(BadValue):
+            row = function(source.parse(raw)) if function else source.parse(raw)
+            is_named, padded = data.input_column is not None, source.pads_with_nulls(raw)
+            if found := _in_row(row, layout, is_named, padded):
+                return f"{found} of {source.place(number)}"
+    return None
+
+
+def _in_row(row: dict[str, Any], layout: Layout, is_named: bool, padded: bool) -> str | None:
     keys, misspelt = value_columns(tuple(row), is_named)
     is_batch_line = isinstance(row.get("body"), dict)
     for name in (*keys, *misspelt):

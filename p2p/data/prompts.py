@@ -15,10 +15,10 @@ import msgspec
 
 from p2p.data import sampling
 from p2p.data import values as v
-from p2p.data.bodies import CHAT, Meaning, value_columns
+from p2p.data.bodies import CHAT, EMBEDDING, SYSTEM, Meaning, value_columns
 from p2p.data.escaping import json_line
 from p2p.data.layout import ID_COLUMNS, INPUT_COLUMNS
-from p2p.data.messages import check_prompt, text_only
+from p2p.data.messages import check_prompt, text_only, with_system
 from p2p.data.rows import Rows
 from p2p.data.source import in_temporary_folder
 from p2p.data.spec import Data
@@ -28,6 +28,7 @@ from p2p.data.values import BadValue
 log = logging.getLogger(__name__)
 
 _MAX_COLUMNS_NAMED = 100
+_READ = {*ID_COLUMNS, *INPUT_COLUMNS, SYSTEM, "body"}
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ class Request:
 
     def to_json(self) -> str:
         """A row that reads back as this request."""
-        names = {name.casefold() for name in self.extra} & {*ID_COLUMNS, *INPUT_COLUMNS, "body"}
+        names = {name.casefold() for name in self.extra} & _READ
         is_data = not names and not any(value_columns(tuple(self.extra), False))
         extra = self.extra if is_data else {"metadata": self.extra}
         return json_line(
@@ -106,6 +107,8 @@ def _requests(rows: Rows, chat: bool, defaults: Mapping[str, Any]) -> Iterator[R
 
 
 def _request(own: str | int, where: str, row: dict, meaning: Meaning, chat: bool) -> Request:
+    if meaning.path == EMBEDDING:
+        raise BadValue("an embedding needs a server. Use `p2p batch run`.")
     values = meaning.values and sampling.read_for_engine(meaning.values)
     if extra := {name: row[name] for name in row if name not in meaning.taken} | meaning.others:
         try:  # A table may hold dates and bytes.
@@ -119,15 +122,21 @@ def _request(own: str | int, where: str, row: dict, meaning: Meaning, chat: bool
     return Request(own, *_input(meaning.input, chat), values, where, extra)
 
 
-def _input(text: str, chat: bool) -> tuple[str | None, list[dict[str, Any]] | None]:
-    return (None, [{"role": "user", "content": text}]) if chat else (text, None)
+def _input(
+    text: str, chat: bool, system: str | None = None
+) -> tuple[str | None, list[dict[str, Any]] | None]:
+    if chat or system:
+        return None, with_system([{"role": "user", "content": text}], None, system)
+    return text, None
 
 
-def requests_from_texts(texts: Sequence[str], *, chat: bool = False) -> list[Request]:
+def requests_from_texts(
+    texts: Sequence[str], *, chat: bool = False, system: str | None = None
+) -> list[Request]:
     requests = []
     for at, text in enumerate(texts):
         with v.located(where := f"prompt {at + 1}"):
             check_prompt("prompt", text)
-            check_characters(text)
-        requests.append(Request(at, *_input(text, chat), {}, where))
+            check_characters(text + (system or ""))
+        requests.append(Request(at, *_input(text, chat, system), {}, where))
     return requests

@@ -2,8 +2,9 @@
 
 import sys
 from bisect import bisect_right
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
-from itertools import chain, filterfalse, islice
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -11,27 +12,28 @@ import msgspec
 
 from p2p import files
 from p2p.data import misread, scan
-from p2p.data.bodies import CHAT, COMPLETION, Bodies, Meaning, UsedColumns
+from p2p.data.bodies import Meaning
 from p2p.data.formats import open_source
 from p2p.data.function import load_function
 from p2p.data.layout import ID_COLUMNS
+from p2p.data.reading import Reader, Reading
 from p2p.data.source import Record, digest
 from p2p.data.spec import Data
 from p2p.data.values import BadValue, located, show
 from p2p.errors import P2PError
 
-# A part gets this many runs of rows, spread over the input: few enough to seek to each, and
-# enough to share the work when the input is sorted by length.
-_RUNS = 16
-
 
 class Row(msgspec.Struct):
+    """It has a body, a problem, or what a function that asks is to be given."""
+
     index: int  # among all selected rows, from 0
     id: str | int | None  # None: a problem left the row no id of its own
+    key: int  # stands for its id and its request
     place: str
-    path: str  # under a base URL that ends in /v1
-    body: dict[str, Any] | None  # shares the defaults' values with other rows
-    problem: str | None = None  # then there is no body
+    path: str = ""  # under a base URL that ends in /v1
+    body: dict[str, Any] | None = None  # shares the defaults' values with other rows
+    problem: str | None = None
+    given: dict[str, Any] | None = None
 
 
 class Rows:
@@ -39,64 +41,72 @@ class Rows:
         """Scans the input, unless `cache` holds a scan of the same data."""
         if data.num_samples is not None and data.num_samples < 1:
             raise P2PError(f"the number of samples must be at least 1, not {data.num_samples}.")
-        self._data, self._function = data, load_function(data)
+        import numpy as np
+
+        self._data, self.function = data, load_function(data)
         self._source = source = open_source(data)
         self._stamp = source.stamp()
         # Offsets in a text file are in a form that belongs to the interpreter.
-        settings = self._settings() | {"request values": ""}
-        key = digest([self._stamp, source.options, settings, sys.version_info[:2]])
+        settings = self.settings() | {"request values": "", "system": data.reads_system_column}
+        key = digest([self._stamp, source.options, settings, source.name, sys.version_info[:2]])
         saved = scan.load(cache, key) if cache else None
-        self._scan = saved or scan.scan(data, source, self._function, key)
-        if cache and not saved:
-            scan.save(cache, self._scan)
+        self._scan = saved or scan.scan(data, source, self.function, key)
+        self._cache = None if saved else cache
+        if cache and cache.parent.is_dir():
+            self.save_scan()
         self.layout, self.files = self._scan.layout, source.files
-        self._bodies = Bodies(data, self.layout)
-        # What answers from before version 2 of the scan got wrong, if anything.
-        self.misread = (
-            misread.in_values(data.request_values) or self._scan.misread or self._scan.recut
-        )
+        self._reader = Reader(data, source, self.layout, self.function)
+        self.bodies, self.content_digest = self._reader.bodies, self._scan.content_digest
+        self.problems, self.problem_count = self._scan.problems, self._scan.problem_count
         sample = self._scan.sample
-        self._positions: Sequence[int] = (
+        self.positions: Sequence[int] = (  # of each index, in the whole input
             range(self._scan.rows) if sample is None else memoryview(sample).cast("q")
         )
-        self.total = len(self._positions)
+        self.total = len(self.positions)
         self.id_type: type = int if self._scan.ids_are_numbers else str
+        self.keys = np.frombuffer(self._scan.keys, np.int64)
+        self.names = np.frombuffer(self._scan.names, np.int64)
 
-    def count(self, part: int, parts: int) -> int:
-        return sum(map(len, _runs(self.total, part, parts)))
+    def save_scan(self) -> None:
+        """For a cache whose folder did not exist before."""
+        if self._cache:
+            scan.save(self._cache, self._scan)
+            self._cache = None
 
-    def requests(
-        self, part: int = 0, parts: int = 1, skip: Callable[[int], bool] | None = None
-    ) -> Iterator[Row]:
-        """A part's rows by ascending index, without those whose index `skip` accepts."""
-        indexes: Iterable[int] = chain.from_iterable(_runs(self.total, part, parts))
-        indexes = filterfalse(skip, indexes) if skip else indexes
-        columns = None if self._function else UsedColumns(self._data, self.layout)
-        for index, place, raw in self._records(indexes, columns):
-            own, row = self._row(index, raw)
-            if own is not None:
-                own = self.id_type(own)
+    def requests(self, indexes: Iterable[int] | None = None) -> Iterator[Row]:
+        """The rows with these ascending indexes, or all."""
+        keys, asks = self.keys.data, self.function and self.function.asks
+        indexes = range(self.total) if indexes is None else indexes
+        for index, place, raw in self._records(indexes, self._reader.columns):
+            found = self._read(index, raw)
+            row = Row(
+                index, None if found.id is None else self.id_type(found.id), keys[index], place
+            )
             try:
-                if isinstance(row, BadValue):
-                    raise row
-                path, body = self._bodies.make(row, self._source.pads_with_nulls(raw))
-                yield Row(index, own, place, path, body)
+                if found.problem:
+                    row.problem = found.problem
+                elif asks:
+                    row.given = found.row
+                else:
+                    meaning = self._reader.finish(found, raw)
+                    row.path, row.body = meaning.path, self.bodies.make(meaning)
             except BadValue as problem:
-                path = COMPLETION if self._data.api == "completion" else CHAT
-                yield Row(index, own, place, path, None, str(problem))
+                row.problem = str(problem)
+            yield row
 
     def meanings(self) -> Iterator[tuple[Any, str, dict[str, Any], Meaning]]:
         """Each row's id as it was given, its place, its other columns, and what it asks for."""
         for index, place, raw in self._records(range(self.total)):
-            own, row = self._row(index, raw)
+            found = self._read(index, raw)
             with located(place):
-                if isinstance(row, BadValue):
-                    raise row
-                meaning = self._bodies.read(row, self._source.pads_with_nulls(raw))
+                if found.problem:
+                    raise BadValue(found.problem)
+                meaning = self._reader.finish(found, raw)
+            row = found.row
             for name in (self.layout.id_column, *ID_COLUMNS):
-                if name in row and row[name] in (own, None):
+                if name in row and row[name] in (found.id, None):
                     del row[name]
-            yield own, place, row, meaning
+            yield found.id, place, row, meaning
 
     def originals(self) -> Iterator[tuple[int, dict[str, Any]]]:
         """Each index with its row as stored. A row that cannot be read is empty."""
@@ -114,33 +124,54 @@ class Rows:
         except OSError as error:
             raise P2PError(f"cannot write {path}: {error.strerror}.") from None
 
-    def fingerprint(self) -> dict[str, str]:
-        """Digests of all that may not change on a resume, under the names that a user knows."""
-        content = [self._scan.content_digest, self._source.options]
-        digests = {"input": digest(content), **self._settings()}
-        if self.misread:  # Results can still be joined to their rows, unless those have moved.
-            name = "input" if self._scan.recut else "request values"
-            digests[name] = digest([digests[name], 2])
-        return digests
+    def settings(self, earlier: Mapping[str, str] = {}) -> dict[str, str]:
+        """Digests of all that may not change on a resume, under the names that a user knows.
 
-    def _settings(self) -> dict[str, str]:
-        data, function = self._data, self._function
-        settings = {
+        `earlier` are those to compare with, which may have come from `fingerprint`.
+        """
+        data, function = self._data, self.function
+        settings: dict[str, Any] = {
             "id column": data.id_column,
-            "prompt": [data.input_column, data.api],
+            "prompt": [data.input_column, data.api, *filter(None, [data.system])],
             "request values": data.request_values,
             "user function": function and [function.code, function.name, data.udf_arguments],
             "model": data.model,
             "sample": data.num_samples and [data.num_samples, data.sample_seed],
         }
-        return {name: digest(value) for name, value in settings.items()}
+        for file, code in function.neighbours.items() if function else ():
+            settings[f"user function's {file}"] = code
+        digests = {name: digest(value) for name, value in settings.items()}
+        if (marked := digest([digests["request values"], 2])) == earlier.get("request values"):
+            digests["request values"] = marked
+        return digests
+
+    def fingerprint(self) -> dict[str, str]:
+        """`settings` and the whole input, for results that have no keys."""
+        digests = {"input": self.input_digest(), **self.settings()}
+        if not self._scan.recut and self.misread:
+            digests["request values"] = digest([digests["request values"], 2])
+        return digests
+
+    def input_digest(self) -> str:
+        """Results of version 1 can be joined to their rows, unless those have moved."""
+        content = digest([self.content_digest, self._source.options])
+        return digest([content, 2]) if self._scan.recut else content
+
+    @cached_property
+    def misread(self) -> str | None:
+        """What answers from before version 2 of the scan got wrong, if anything."""
+        return (
+            misread.in_values(self._data.request_values)
+            or misread.in_rows(self._data, self._source, self.layout, self.function)
+            or self._scan.recut
+        )
 
     def _records(
         self, indexes: Iterable[int], columns: Container[str] | None = None
     ) -> Iterator[tuple[int, str, Any]]:
         """Each index with its row's place, and what the source parses."""
         self._check_unchanged()
-        marks, positions = self._scan.marks, self._positions
+        marks, positions = self._scan.marks, self.positions
         records: Iterator[Record] | None = None
         following, last_number = 0, -1
         for index in indexes:
@@ -158,30 +189,21 @@ class Rows:
             yield index, self._source.place(last_number := number) + among, raw
         self._check_unchanged()
 
-    def _row(self, index: int, raw: Any) -> tuple[str | int | None, dict[str, Any] | BadValue]:
-        """The id, if the row has one of its own, and the row after the user's function."""
-        layout, function, position = self.layout, self._function, self._positions[index]
-        own: str | int | None = position if layout.id_column is None else None
-        try:
-            row = self._source.parse(raw)
-            if function and layout.function_makes_ids:
-                row, function = function(row), None
-            if own is None:
-                own = self._own_id(row, position)
-            return own, function(row) if function else row
-        except BadValue as problem:
-            return own, problem
-
-    def _own_id(self, row: dict[str, Any], position: int) -> str | int:
-        own = self.layout.id_of(row, position)
-        if self._scan.repeats and (first := self._scan.first_with_same_id(position)) is not None:
-            raise BadValue(
-                f"the id {show(own)} is already that of {self._source.place(first)}. "
+    def _read(self, index: int, raw: Any) -> Reading:
+        position = self.positions[index]
+        found, known = self._reader.read(raw, position), self._scan
+        if known.repeats and (first := known.first_with_same_id(position)) is not None:
+            found.problem = (
+                f"the id {show(found.id)} is already that of {self._source.place(first)}. "
                 "Give each row its own id."
             )
-        if self.id_type is int and type(own) is str:
-            raise BadValue(f"the id {show(own)} is not the one that the row had in the scan.")
-        return own
+            found.id = None
+        elif not 0 <= self.keys.item(index) - found.hash < known.rows:
+            raise self._changed()  # Its answer would pass for that of the row that was here.
+        elif self.id_type is int and type(found.id) is str:
+            found.problem = f"the id {show(found.id)} is not the one that the row had in the scan."
+            found.id = None
+        return found
 
     def _check_unchanged(self) -> None:
         if (stamp := self._source.stamp()) != self._stamp:
@@ -191,17 +213,5 @@ class Rows:
 
     def _changed(self) -> P2PError:
         return P2PError(
-            f"{self._data.path} changed while it was being read. Put it back as it was, or start "
-            "a new run."
+            f"{self._data.path} changed while it was being read: run the same command to go on."
         )
-
-
-def _runs(total: int, part: int, parts: int) -> Iterator[range]:
-    if not 0 <= part < parts:
-        raise P2PError(f"there is no part {part} among {parts}: parts are numbered from 0.")
-    each, start = total // parts, 0
-    for run in range(_RUNS):
-        size = each * (run + 1) // _RUNS - each * run // _RUNS
-        yield range(start + part * size, start + (part + 1) * size)
-        start += parts * size
-    yield range(start + part, min(start + part + 1, total))

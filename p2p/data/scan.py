@@ -1,29 +1,24 @@
 """One pass over the whole input, and the file that saves other workers from repeating it."""
 
 import logging
-from array import array
 from bisect import bisect_left
-from contextlib import suppress
-from copy import deepcopy
-from hashlib import blake2b
 from pathlib import Path
 
 import msgspec
 
 from p2p import files
-from p2p.data import misread
-from p2p.data.bodies import UsedColumns
 from p2p.data.function import UserFunction
 from p2p.data.layout import Layout, find_layout
+from p2p.data.reading import Reader
 from p2p.data.source import Mark, Source
 from p2p.data.spec import Data
-from p2p.data.values import MAX_INT, BadValue
+from p2p.data.values import MAX_INT
 from p2p.errors import P2PError
 
 log = logging.getLogger(__name__)
 
-VERSION = 2
-_TRIAL_CALLS = 10
+VERSION = 3
+_MAX_PROBLEMS = 5
 
 
 class _Header(msgspec.Struct):
@@ -42,8 +37,13 @@ class Scan(_Header, kw_only=True):
     repeats: bytes  # ascending positions of the rows whose id an earlier row has
     firsts: bytes  # for each of those, the number of that earlier record
     sample: bytes | None  # ascending positions
-    misread: str | None  # the first thing that version 1 made another request of
-    recut: str | None  # the first line that it found other rows in
+    recut: str | None  # the first line that version 1 found other rows in
+    problems: list[str]  # the first few, each with its place
+    problem_count: int
+    # Of each row in the sample: what its result is known by, which no other row has; and a hash of
+    # its id, or -1 - position where it has none of its own.
+    keys: bytes
+    names: bytes
 
     def first_with_same_id(self, position: int) -> int | None:
         repeats = memoryview(self.repeats).cast("q")
@@ -53,71 +53,41 @@ class Scan(_Header, kw_only=True):
 
 
 def scan(data: Data, source: Source, function: UserFunction | None, key: str) -> Scan:
+    from p2p.data.tally import Tally, draw
+
     layout = find_layout(data, source, function)
-    maker = function if layout.function_makes_ids else None
+    reader, tally = Reader(data, source, layout, function), Tally(data.server is None)
     # Taken first, so that a change during the scan shows as a change.
     content_digest = source.content_digest()
-    marks = [Mark()]
-    digests, positions, numbers = bytearray(), array("q"), array("q")
-    rows, ids_are_numbers, is_named = 0, True, data.input_column is not None
-    wrong, spell = None, repr if data.server is None else str
-    columns = None if function else UsedColumns(data, layout)
-    for rows, (number, raw) in enumerate(source.read(Mark(), columns, marks), 1):
-        try:
-            row = source.parse(raw)
-            if data.server and not wrong and (not function or rows <= _TRIAL_CALLS):
-                with suppress(BadValue):
-                    sent = function(deepcopy(row)) if function else row
-                    found = misread.in_row(sent, layout, is_named, source.pads_with_nulls(raw))
-                    wrong = found and f"{found} of {source.place(number)}"
-            if layout.id_column is None:
-                continue
-            own = layout.id_of(maker(row) if maker else row, rows - 1)
-        except BadValue:
-            continue
-        if isinstance(own, str) or abs(own) > MAX_INT:
+    marks, problems, problem_count, ids_are_numbers = [Mark()], [], 0, True
+    for position, (number, raw) in enumerate(source.read(Mark(), reader.columns, marks)):
+        tally.add(found := reader.read(raw, position), number)
+        if found.problem and (problem_count := problem_count + 1) <= _MAX_PROBLEMS:
+            problems.append(f"{source.place(number)}: {found.problem}")
+        if isinstance(own := found.id, str) or (own and abs(own) > MAX_INT):
             ids_are_numbers = False
-        # 128 bits stand for the id, so that memory does not depend on how long ids are.
-        digests += blake2b(spell(own).encode(), digest_size=16).digest()
-        positions.append(rows - 1)
-        numbers.append(number)
-    repeats, firsts = _find_repeats(digests, positions, numbers)
+    keys, names, repeats = tally.finish()
+    for number, first in zip(repeats.numbers[:_MAX_PROBLEMS], repeats.firsts, strict=False):
+        problems.append(f"{source.place(number)}: its id is already that of {source.place(first)}.")
+    sample = draw(len(keys), data.num_samples, data.sample_seed)
+    chosen = slice(None) if sample is None else sample
     return Scan(
         VERSION,
         key,
         content_digest=content_digest,
         layout=layout,
-        rows=rows,
+        rows=len(keys),
         ids_are_numbers=ids_are_numbers,
         marks=marks,
-        repeats=repeats,
-        firsts=firsts,
-        sample=_draw(rows, data.num_samples, data.sample_seed),
-        misread=wrong,
+        repeats=repeats.positions.tobytes(),
+        firsts=repeats.firsts.tobytes(),
+        sample=None if sample is None else sample.tobytes(),
         recut=source.recut,
+        problems=problems[:_MAX_PROBLEMS],
+        problem_count=problem_count + len(repeats.positions),
+        keys=keys[chosen].tobytes(),
+        names=names[chosen].tobytes(),
     )
-
-
-def _find_repeats(digests: bytearray, positions: array, numbers: array) -> tuple[bytes, bytes]:
-    import numpy as np
-
-    halves = np.sort(np.frombuffer(digests, np.uint64)[::2])
-    if not (halves[1:] == halves[:-1]).any():
-        return b"", b""
-    _, first, group = np.unique(np.frombuffer(digests, "S16"), True, True)
-    first = first[group]
-    repeats = first != np.arange(len(first))
-    return np.asarray(positions)[repeats].tobytes(), np.asarray(numbers)[first[repeats]].tobytes()
-
-
-def _draw(rows: int, size: int | None, seed: int) -> bytes | None:
-    """The rows with the lowest lots. NumPy keeps a bit generator's stream across its releases."""
-    import numpy as np
-
-    if size is None or size >= rows:
-        return None
-    lots = np.random.PCG64(seed % 2**64).random_raw(rows)
-    return np.sort(np.argpartition(lots, size)[:size]).astype(np.int64).tobytes()
 
 
 def load(path: Path, key: str) -> Scan | None:

@@ -37,7 +37,7 @@ def test_only_the_rows_to_send_reach_the_function(write, function, tmp_path):
     rows = Rows(Data(str(path), "m", udf_arguments={"seen": seen}, **settings))
     assert max(seen) < 10
     seen.clear()
-    sent = [row.index for row in rows.requests(1, 2, skip=lambda index: index < 90)]
+    sent = [row.index for row in rows.requests(range(90, 100, 2))]
     assert seen == sent
     assert min(sent) >= 90
     assert next(rows.originals()) == (0, {"id": 0})
@@ -51,7 +51,7 @@ def test_only_the_rows_to_send_reach_the_function(write, function, tmp_path):
         ("def f(row) return row", "cannot load .*SyntaxError.*line 1"),
         ("\nimport not_installed_here", r"ModuleNotFoundError.*\(udf.py line 2\)"),
         ("def f(row, language): return row", "missing a required argument: 'language'"),
-        ("async def f(row): return row", "is async"),
+        ("async def f(row): return row", "cannot take a row, `ask` and"),
         ("def f(row): return row['txt']", r"line 1: f raised KeyError.*every row.*\"text\""),
         ("def f(row): return row", 'after f, has no "prompt"'),
         ("import uuid\ndef f(row): return {'id': uuid.uuid4().hex}", "could not resume"),

@@ -3,6 +3,7 @@ import json
 import os
 import tracemalloc
 from dataclasses import replace
+from itertools import compress, count
 
 import msgspec
 import pyarrow as pa
@@ -11,13 +12,23 @@ import pytest
 
 from p2p.data import json_files, scan
 from p2p.data.prompts import read_requests
+from p2p.data.results.layout import Layout
+from p2p.data.results.ledger import Ledger
 from p2p.data.rows import Rows
 from p2p.data.spec import Data
 from p2p.errors import P2PError
 
 
-def numbered(count):
-    return [{"id": f"r{n}", "prompt": f"é{n}\n東"} for n in range(count)]
+def ledger(rows, parts):
+    return Ledger(rows, Layout(rows.files[0].with_name("out"), "jsonl", 0, parts))
+
+
+def of_part(rows, part, parts):
+    return rows.requests(compress(count(), ledger(rows, parts).share(part).marks))
+
+
+def numbered(size):
+    return [{"id": f"r{n}", "prompt": f"é{n}\n東"} for n in range(size)]
 
 
 @pytest.mark.parametrize(
@@ -46,26 +57,26 @@ def test_a_part_has_the_same_rows_as_a_reading_from_the_start(name, write, tmp_p
     assert [{"id": row.id, "prompt": row.body["prompt"]} for row in whole] == stored
 
     rows = Rows(data, tmp_path / "scan")
-    found = [row for part in range(3) for row in rows.requests(part, 3)]
+    found = [row for part in range(3) for row in of_part(rows, part, 3)]
     assert sorted(found, key=lambda row: row.index) == whole
     left = [1023, 1024, 2048, 4999]
-    assert list(rows.requests(skip=lambda index: index not in left)) == [whole[n] for n in left]
+    assert list(rows.requests(left)) == [whole[n] for n in left]
 
 
 @pytest.mark.parametrize(("total", "parts"), [(1, 1), (3, 5), (17, 4), (100, 3), (1000, 7)])
 def test_parts_hold_each_row_once_and_differ_by_one_at_most(total, parts, write):
     rows = Rows(Data(str(write(numbered(total))), "m"))
-    indexes = [[row.index for row in rows.requests(part, parts)] for part in range(parts)]
+    indexes = [[row.index for row in of_part(rows, part, parts)] for part in range(parts)]
     assert sorted(index for part in indexes for index in part) == list(range(total))
     assert all(part == sorted(part) for part in indexes)
-    counts = [rows.count(part, parts) for part in range(parts)]
+    counts = ledger(rows, parts).sizes()
     assert counts == [len(part) for part in indexes]
     assert max(counts) - min(counts) <= 1
 
 
 def test_parts_share_an_input_that_is_sorted_by_length(write):
     rows = Rows(Data(str(write([{"prompt": "x" * n} for n in range(1, 641)])), "m"))
-    work = [sum(len(row.body["prompt"]) for row in rows.requests(part, 4)) for part in range(4)]
+    work = [sum(len(row.body["prompt"]) for row in of_part(rows, part, 4)) for part in range(4)]
     assert max(work) < 1.15 * min(work)
 
 
@@ -75,7 +86,7 @@ def test_a_part_reads_little_of_the_others_rows(write, monkeypatch):
     monkeypatch.setattr(
         json_files.Json, "read", lambda *args: (seen.append(1) or each for each in read(*args))
     )
-    assert len(list(rows.requests(500, 1000))) == 100
+    assert len(list(of_part(rows, 500, 1000))) == 100
     assert len(seen) < 20_000
 
 
@@ -119,8 +130,8 @@ def test_a_saved_scan_is_used_until_the_input_changes(write, tmp_path, monkeypat
     path.write_text(path.read_text().replace("r2", "r1"))
     os.utime(path, ns=(stat.st_atime_ns, stat.st_mtime_ns))
     assert [row.id for row in Rows(data, cache).requests()] == ["r0", "r1", None]
-    cache.write_bytes(msgspec.msgpack.encode({"version": 3}))
-    with pytest.raises(P2PError, match="format version 3"):
+    cache.write_bytes(msgspec.msgpack.encode({"version": 4}))
+    with pytest.raises(P2PError, match="format version 4"):
         Rows(data, cache)
 
 

@@ -140,7 +140,7 @@ def test_a_prefill_asks_for_no_new_turn(write, read):
         (line(messages=[{"from": "human", "value": "hi"}]), 'no "role" (found "from", "value")'),
         (line(messages=[{"role": "user", "content": None}]), 'has no "content"'),
         (line(messages=[{"role": "user", "content": 5}]), "a string or a list of parts"),
-        (line(url="/v1/embeddings", input="a"), '"url" must be'),
+        (line(url="/v1/moderations", input="a"), '"url" must be'),
         (line(url="http://elsewhere/v1/completions", prompt="a"), '"url" must be'),
         (line(method="GET", messages=HI), '"method" must be "POST"'),
         (line(messages=HI, extra_body=1), '"extra_body" must be an object'),
@@ -197,7 +197,7 @@ def test_a_row_without_an_id_has_its_position_unless_ids_are_required(write, rea
 
 def test_a_repeated_id_is_found_across_parts(write):
     rows = Rows(Data(str(write([line(name, messages=HI) for name in "abcbab"])), "m"))
-    found = [row for part in range(6) for row in rows.requests(part, 6)]
+    found = [row for part in range(6) for row in rows.requests([part])]
     assert [row.id for row in found] == ["a", "b", "c", None, None, None]
     assert [row.problem.split(".jsonl ")[1][:6] for row in found[3:]] == [
         f"line {number}" for number in (2, 1, 2)

@@ -78,7 +78,7 @@ def test_a_saved_dataset_is_read_by_split(tmp_path, read):
     train = datasets.Dataset.from_dict({"id": range(3000), "prompt": list(map(str, range(3000)))})
     datasets.DatasetDict(train=train, test=train.select([7, 5])).save_to_disk(tmp_path)
     assert [row.id for row in read(tmp_path, loader_arguments={"split": "test"})] == [7, 5]
-    rows = Rows(Data(str(tmp_path / "train"), "m")).requests(skip=lambda index: index != 2500)
+    rows = Rows(Data(str(tmp_path / "train"), "m")).requests([2500])
     assert [(row.place, row.body["prompt"]) for row in rows] == [("train row 2500", "2500")]
     with pytest.raises(P2PError, match='has the splits "train", "test"'):
         read(tmp_path)
@@ -98,7 +98,7 @@ def test_a_dataset_gives_the_rows_that_its_own_loader_gives(tmp_path, write, mon
     expected = list(datasets.load_dataset("json", **arguments))
     rows = Rows(Data("json", "m", kind="hf", loader_arguments=arguments))
     assert [row for _, row in rows.originals()] == expected
-    some = rows.requests(skip=lambda index: index % 1111 > 0)
+    some = rows.requests(range(0, rows.total, 1111))
     assert [{"id": row.id, "messages": row.body["messages"]} for row in some] == expected[::1111]
 
 
@@ -107,7 +107,7 @@ def test_a_saved_dataset_with_a_dictionary_column_can_be_resumed(tmp_path):
     with pa.ipc.new_stream(tmp_path / "0.arrow", pa.schema({"prompt": texts.type})) as writer:
         writer.write_table(pa.table({"prompt": texts}), max_chunksize=1000)
     (tmp_path / "state.json").write_text('{"_data_files": [{"filename": "0.arrow"}]}')
-    [row] = Rows(Data(str(tmp_path), "m")).requests(skip=lambda index: index != 2500)
+    [row] = Rows(Data(str(tmp_path), "m")).requests([2500])
     assert row.body["prompt"] == "p2500"
 
 

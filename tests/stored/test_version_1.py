@@ -20,6 +20,7 @@ from p2p.batch.worker.part import Part
 from p2p.batch.worker.work import work
 from p2p.cli.main import main
 from p2p.data.results.layout import Layout
+from p2p.data.results.ledger import Ledger
 from p2p.data.rows import Rows
 from p2p.data.spec import Data
 from p2p.errors import P2PError
@@ -86,8 +87,8 @@ def test_a_killed_generate_resumes_on_its_shards_with_its_roster_and_keys(stored
 def test_plain_completions_keep_the_length_that_a_folder_began_with(stored, folder, length):
     Path("plain.jsonl").write_text('{"prompt": "Hi"}')
     job = Job(Data("plain.jsonl", "m", server="own"), stored / folder)
-    part = Part(job, Layout(job.output_dir, "jsonl", 0, 1), Rows(job.data), lock=None)
-    assert [row.body.get("max_tokens") for row in part.requests(None)] == [length]
+    part = Part(job, Ledger(Rows(job.data), Layout(stored / "other", "jsonl", 0, 1)), lock=None)
+    assert [row.body.get("max_tokens") for row in part.requests()] == [length]
 
 
 def test_a_stages_own_key_gives_the_same_id(stored, capsys, monkeypatch):

@@ -1,5 +1,7 @@
 """An OpenAI-like server with no model. It answers `echo: ` and the prompt; a token is a word.
 
+The embedding of a text of length 3 is `[3, 3.25, 3.5, 3.75]`.
+
 In a test: `with StandIn() as server:`, then `server.base_url` and `server.seen`. As a command:
 `python stand_in.py --port N`, with a flag for each field of `Behaviour`.
 
@@ -86,6 +88,7 @@ class StandIn:
         app.router.add_get("/v1/models", self._models)
         app.router.add_post("/v1/completions", self._complete)
         app.router.add_post("/v1/chat/completions", self._complete)
+        app.router.add_post("/v1/embeddings", self._complete)
         self._runner = web.AppRunner(
             app, access_log=None, shutdown_timeout=0.01, handler_cancellation=True
         )
@@ -138,12 +141,32 @@ class StandIn:
             return web.Response(text="<html>")
         if "body" in asks:
             return web.Response(text=prompt.partition("[body]")[2], content_type="application/json")
+        if "input" in body:
+            return web.json_response(_embeddings(body))
         text = prompt.partition("[say]")[2] if "say" in asks else f"echo: {prompt}"
         return web.json_response(_completion(body, text, "length" if "length" in asks else "stop"))
 
 
 def prompt_of(body):
-    return str(body["messages"][-1]["content"] if "messages" in body else body["prompt"])
+    if "messages" in body:
+        return str(body["messages"][-1]["content"])
+    return str(body["prompt"] if "prompt" in body else body["input"])
+
+
+def _embeddings(body):
+    given, size = body["input"], body.get("dimensions", 4)
+    texts = given if isinstance(given, list) and not isinstance(given[0], int) else [given]
+    vectors = ([len(text) + at / 4 for at in range(size)] for text in texts)
+    tokens = len(prompt_of(body).split())
+    return {
+        "object": "list",
+        "model": body["model"],
+        "data": [
+            {"object": "embedding", "index": index, "embedding": vector}
+            for index, vector in enumerate(vectors)
+        ],
+        "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
+    }
 
 
 def _completion(body, text, finish_reason):

@@ -7,6 +7,9 @@ from p2p import files
 from p2p.batch.runs import fixed, jobs, leaks, server_flags
 from p2p.batch.runs.config import Config
 from p2p.batch.runs.folder import Record, Run, load_config
+from p2p.data.neighbours import Neighbours
+from p2p.data.results.layout import Layout
+from p2p.data.results.ledger import Ledger
 from p2p.data.rows import Rows
 from p2p.errors import P2PError
 from p2p.shards.files import disk_errors
@@ -44,15 +47,25 @@ def create(
     return run
 
 
+def _copy_function(file: Path, run: Run) -> None:
+    leaks.refuse_secrets_in(file)
+    files.replace(run.udf_file, code := file.read_bytes())
+    for name, content in Neighbours(file, code).code.items():
+        leaks.refuse_secrets_in(file.parent / name)
+        if run.folder / name == run.udf_file and content != code:
+            raise P2PError(f"{file} imports {name}, a name that a run needs for itself. Rename it.")
+        files.replace(run.folder / name, content)
+
+
 def _fill(run: Run, config: Config) -> None:
     if udf := config.data.udf_file:
-        leaks.refuse_secrets_in(udf)
-        files.replace(run.udf_file, udf.read_bytes())
+        _copy_function(udf, run)
     jobs.write_script(run, config)
 
     rows = Rows(run.data(config), run.index_file)
     parts = config.num_data_shards or config.num_inference_servers
-    run.record.rows = [rows.count(part, parts) for part in range(parts)]
+    layout = Layout(run.output_folder(config), config.output_format, 0, parts)
+    run.record.rows = Ledger(rows, layout).sizes()
     origin = fixed.origin(run, config, rows)
     if run.record.num_samples:
         rows.save_sample(run.folder / SAMPLE_FILE)

@@ -10,6 +10,7 @@ from p2p.batch.runs import model, server_flags
 from p2p.batch.runs.config import Config
 from p2p.batch.runs.folder import RECORD_FILE, Run
 from p2p.data.results.layout import Layout
+from p2p.data.results.ledger import open_rows
 from p2p.data.results.origin import Origin, warn_unrecorded
 from p2p.data.results.overlap import would_read, written_by
 from p2p.data.rows import Rows
@@ -29,20 +30,24 @@ def origin(run: Run, config: Config, rows: Rows) -> Origin:
 
 
 def unchanged_rows(run: Run, config: Config) -> Rows:
-    """For more work on the run."""
+    """For more work on the run. The rows themselves may have changed, but not how they are read."""
     if config.num_data_shards not in (None, len(run.parts)):
         raise P2PError(
             f"num_data_shards is {config.num_data_shards}, but the run has {len(run.parts)} parts. "
             "Put it back: num_inference_servers is what may change."
         )
     _check_output(run, config)
-    rows = Rows(run.data(config), run.index_file)
-    otherwise = f"create another run. {origins.misreading(rows, run.origin)}"
+    job = run.job(config, 0)
+    rows = open_rows(job.data, layout := _layout(run, config), run.index_file)
+    otherwise, settings = "create another run", rows.settings(run.origin.facts)
     # First, or another model that is not here would only be called missing.
-    run.origin.resumed_by(Origin(rows.fingerprint()), run.folder, otherwise)
+    now = Origin(settings | {"output_format": config.output_format})
+    run.origin.resumed_by(now, run.folder, otherwise)
+    origins.check_rows(job, rows, layout)
     is_version_1 = run.origin.settings is None
     older = _in_version_1(config) if is_version_1 else {}
-    kept = run.origin.resumed_by(origin(run, config, rows), run.folder, otherwise, older)
+    now = origin(run, config, rows).knowing(settings)
+    kept = run.origin.resumed_by(now, run.folder, otherwise, older)
     if is_version_1:
         warn_unrecorded(run.folder)
         run.save(kept)
@@ -52,10 +57,16 @@ def unchanged_rows(run: Run, config: Config) -> Rows:
 def unchanged_input(run: Run, config: Config) -> Rows:
     """For reading the run's results, which needs no model and sends no request."""
     _check_output(run, config)
-    rows = Rows(replace(run.data(config), request_values={}), run.index_file)
-    now = {"input": rows.fingerprint()["input"], "output_format": config.output_format}
+    data = replace(run.data(config), request_values={})
+    rows = open_rows(data, _layout(run, config), run.index_file)
+    now = {name: rows.settings()[name] for name in ("id column", "prompt", "sample")}
+    now["output_format"] = config.output_format
     run.origin.resumed_by(Origin(now), run.folder, "create another run")
     return rows
+
+
+def _layout(run: Run, config: Config) -> Layout:
+    return Layout(run.output_folder(config), config.output_format, 0, len(run.parts))
 
 
 def _in_version_1(config: Config) -> dict[str, str]:

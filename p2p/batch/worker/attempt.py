@@ -90,17 +90,19 @@ class _Attempt:
 
     async def _send(self) -> None:
         part, left = self._part, self._part.rows_left
-        connections = min(self._job.limits.connections or self._server.connections, left)
+        function = part.rows.function
+        connections = self._job.limits.connections or self._server.connections
+        connections = connections if function and function.asks else min(connections, left)
         log.info("sending %d rows to %s, %d at a time.", left, self._server.base_url, connections)
         tokenizer = self._client.count_tokens if self._server.is_own else None
 
         def keep(result: Result) -> None:
             part.add(result)
-            bar.advance(f"{self._report.progress.failed} failed{self._report.pace}")
+            bar.advance(f"{self._report.progress.failed} failed")
 
-        with logs.Progress(left, "row") as bar:
-            sender = Sender(self._job, self._client, tokenizer, self._stop, keep)
-            await sender.send(part.requests(self._report.finished.__contains__), connections)
+        with logs.Progress(left + self._report.count, "row", self._report.count) as bar:
+            sender = Sender(self._job, self._client, tokenizer, self._stop, keep, bar.add_tokens)
+            await sender.send(part.requests(), connections, function, part.request_for)
 
     async def _watch(self, has_grace: bool) -> None:
         stop, is_told = self._stop, False

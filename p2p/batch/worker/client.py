@@ -5,6 +5,7 @@ import ipaddress
 import json
 import time
 import urllib.request
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from email.utils import parsedate_to_datetime
@@ -16,6 +17,7 @@ import aiohttp
 import msgspec
 
 from p2p.batch.worker.server import Server
+from p2p.data.bodies import EMBEDDING
 from p2p.data.escaping import LOWEST_LOGPROB, printable
 from p2p.data.values import finite
 
@@ -23,6 +25,8 @@ MAX_RESPONSE_BYTES = 256 * 2**20
 _MAX_MESSAGE = 1000
 _CONNECT_S = 30
 _HEALTH_S = 30
+
+_Check = Callable[[Any], str | None]
 
 
 class Verdict(Enum):
@@ -67,7 +71,8 @@ class Client:
         await self._session.close()
 
     async def post(self, path: str, data: bytes) -> Reply:
-        return await self._post(f"{self._server.base_url}{path}", data)
+        flaw = _flaw_of_vectors if path == EMBEDDING else _flaw
+        return await self._post(f"{self._server.base_url}{path}", data, flaw)
 
     async def count_tokens(self, text: str) -> int | None:
         """By the tokenizer of the worker's own pipeline."""
@@ -115,7 +120,7 @@ class Client:
             method, url, data=data, proxy=self._proxies[url], allow_redirects=False
         )
 
-    async def _post(self, url: str, data: bytes) -> Reply:
+    async def _post(self, url: str, data: bytes, flaw: _Check) -> Reply:
         timeout = asyncio.timeout(None)
         try:
             async with timeout:
@@ -132,12 +137,12 @@ class Client:
             self._open.pop(timeout, None)
         if content is None:
             return _failed("bad_response", f"over {MAX_RESPONSE_BYTES // 2**20} MiB long")
-        return self._reply(response, content)
+        return self._reply(response, content, flaw)
 
-    def _reply(self, response: aiohttp.ClientResponse, content: bytes) -> Reply:
+    def _reply(self, response: aiohttp.ClientResponse, content: bytes, flaw: _Check) -> Reply:
         body, status = _parsed(content), response.status
         request_id = self._clean(response.headers.get("X-Request-Id", ""))
-        if status == 200 and not _flaw(body):
+        if status == 200 and not flaw(body):
             return Reply(Verdict.ANSWERED, body, status, request_id)
         text = self._server.redacted(content.decode(errors="replace"))
         try:
@@ -145,7 +150,7 @@ class Client:
         except RecursionError:
             body = text
         if status == 200:
-            message = self._clean(_message(body) or _flaw(body) or "")
+            message = self._clean(_message(body) or flaw(body) or "")
             return Reply(Verdict.FAILED, body, status, request_id, "bad_response", message)
         message = self._clean(_message(body) or text[:_MAX_MESSAGE] or response.reason or "")
         wait_s = _seconds(response.headers.get("Retry-After", ""))
@@ -207,6 +212,17 @@ def _flaw(body: Any) -> str | None:
             return "a choice is not a JSON object"
         if (reason := choice.get("finish_reason")) in ("error", "abort"):
             return f"the answer ended with `{reason}`"
+    return None
+
+
+def _flaw_of_vectors(body: Any) -> str | None:
+    items = body.get("data") if isinstance(body, dict) else None
+    if not (items and isinstance(items, list)) or "choices" in body:
+        return "the response is not JSON with `data`"
+    for item in items:
+        vector = item.get("embedding") if isinstance(item, dict) else None
+        if not (vector and type(vector) is list and {*map(type, vector)} <= {float, int}):
+            return "an embedding is not a list of finite numbers"
     return None
 
 

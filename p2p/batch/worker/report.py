@@ -46,7 +46,6 @@ class Report:
         self.finished = Seen()
         self._answer_tokens = self._estimated = 0
         self._recent: deque[tuple[float, int, int]] = deque()
-        self.pace = ""  # for the progress bar
 
     @property
     def count(self) -> int:
@@ -98,8 +97,6 @@ class Report:
         now.history.append((round(time.time(), 1), self.count, now.completion_tokens))
         if len(now.history) > _MAX_HISTORY:
             _thin(now.history)
-        if now.completion_tokens_per_s:
-            self.pace = f", {now.completion_tokens_per_s:,.0f} tokens/s"
 
     def metadata(self) -> dict[str, Any]:
         job, now = self._job, self.progress

@@ -6,7 +6,7 @@ import random
 import resource
 import time
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -16,7 +16,10 @@ from p2p.batch.job import Job
 from p2p.batch.worker import tokens
 from p2p.batch.worker.client import Client, Reply, Verdict
 from p2p.batch.worker.stop import Stop
+from p2p.batch.worker.turns import Conversation, Maker
+from p2p.data.bodies import CHAT, COMPLETION, EMBEDDING
 from p2p.data.escaping import printable
+from p2p.data.function import UserFunction
 from p2p.data.results.responses import Response, Result, failure
 from p2p.data.rows import Row
 from p2p.errors import P2PError
@@ -28,10 +31,11 @@ _LONGEST_BACKOFF_S = 30
 QUOTA_WINDOW_S = 65.0  # Quotas are counted by the minute.
 _SPARE_FILES = 128
 _SHOWN_FAILURES = 10
-_SEEDS = 2**31
+_SEEDS, _SEEDS_APART = 2**31, 1_327_217_885
 _PROBES: dict[str, dict[str, Any]] = {
-    "/chat/completions": {"messages": [{"role": "user", "content": "Hello"}]},
-    "/completions": {"prompt": "Hello"},
+    CHAT: {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 1},
+    COMPLETION: {"prompt": "Hello", "max_tokens": 1},
+    EMBEDDING: {"input": "Hello"},
 }
 
 
@@ -54,15 +58,31 @@ class Sender:
         tokenizer: tokens.Tokenizer | None,
         stop: Stop,
         keep: Callable[[Result], None],
+        count_tokens: Callable[[int], None],
     ) -> None:
+        self._count_tokens = count_tokens
         self._limits, self._model, self._seed = job.limits, job.data.model, seed_of(job)
         self._client, self._tokenizer, self._stop, self._keep = client, tokenizer, stop, keep
         self._failures_in_a_row = self._failures_shown = 0
         self._answered_at = self._row_answered_at = time.monotonic()
 
-    async def send(self, rows: Iterator[Row], connections: int) -> None:
+    async def send(
+        self, rows: Iterator[Row], connections: int, function: UserFunction | None, make: Maker
+    ) -> None:
         """Returns when all have a result, or after a signal when no request is open."""
-        lanes = [asyncio.create_task(self._lane(rows)) for _ in range(_allowed(connections))]
+        connections = _allowed(connections)
+        free = asyncio.Semaphore(connections)  # A row's function may ask several things at once.
+
+        async def send_turn(row: Row, turn: int) -> Result | None:
+            async with free:
+                return await self._result(row, turn)
+
+        def answer(row: Row) -> Awaitable[Result | None]:
+            if function and row.given is not None:
+                return Conversation(row, function, make, send_turn).result()
+            return self._result(row)
+
+        lanes = [asyncio.create_task(self._lane(rows, answer)) for _ in range(connections)]
         try:
             await asyncio.gather(*lanes)
         finally:
@@ -70,22 +90,28 @@ class Sender:
                 lane.cancel()
             await asyncio.gather(*lanes, return_exceptions=True)
 
-    async def _lane(self, rows: Iterator[Row]) -> None:
+    async def _lane(
+        self, rows: Iterator[Row], answer: Callable[[Row], Awaitable[Result | None]]
+    ) -> None:
         while not self._stop.signal and (row := next(rows, None)):
-            if result := await self._result(row):
+            if result := await answer(row):
+                result.key = row.key
                 self._keep(result)
                 if result.error:
-                    self._show(row, result.error["message"])
-                    await asyncio.sleep(0)  # A broken row waits for nothing else.
+                    self._show(row, result.error)
+                if result.error or row.body is None:
+                    await asyncio.sleep(0)  # Such a row may have waited for nothing.
 
-    async def _result(self, row: Row) -> Result | None:
+    async def _result(self, row: Row, turn: int = 0) -> Result | None:
         if row.body is None or row.problem:
             return failure(row.index, row.id, "invalid_row", _placed(row, row.problem or ""))
-        data = msgspec.json.encode(self._seeded(row.body, row.index))
+        data = msgspec.json.encode(self._seeded(row, turn))
         while reply := await self._with_retries(row.path, data):
             if reply.verdict is Verdict.ANSWERED:
                 self._row_answered_at = time.monotonic()
                 counts = await tokens.count(reply.body, self._tokenizer)
+                is_vector = row.path == EMBEDDING
+                self._count_tokens(counts.prompt_tokens if is_vector else counts.completion_tokens)
                 return Result(row.index, row.id, reply.body, None, counts)
             if reply.verdict is Verdict.REFUSED or await self._server_works(row.path):
                 said = Response(reply.status, reply.request_id or None, reply.body)
@@ -99,11 +125,13 @@ class Sender:
             await self._pause(0)
         return None
 
-    def _seeded(self, body: dict[str, Any], index: int) -> dict[str, Any]:
-        if self._seed is None:
-            return body
-        own = body.get("seed")
-        return body | {"seed": (self._seed + (own if isinstance(own, int) else index)) % _SEEDS}
+    def _seeded(self, row: Row, turn: int) -> dict[str, Any] | None:
+        """A function that asks the same again wants another answer."""
+        if self._seed is None or row.body is None or row.path == EMBEDDING:
+            return row.body
+        own = row.body.get("seed")
+        own = own if isinstance(own, int) else row.index + turn * _SEEDS_APART
+        return row.body | {"seed": (self._seed + own) % _SEEDS}
 
     async def _server_works(self, path: str) -> bool:
         """A row is blamed only by a server that can answer the simplest request."""
@@ -111,7 +139,7 @@ class Sender:
         return reply is not None and reply.verdict in (Verdict.ANSWERED, Verdict.REFUSED)
 
     def _probe(self, path: str) -> bytes:
-        return msgspec.json.encode(_PROBES[path] | {"model": self._model, "max_tokens": 1})
+        return msgspec.json.encode(_PROBES[path] | {"model": self._model})
 
     async def _with_retries(self, path: str, data: bytes) -> Reply | None:
         """None after a signal."""
@@ -172,9 +200,10 @@ class Sender:
         while not self._stop.signal and (left_s := until - time.monotonic()) > 0:
             await asyncio.sleep(min(left_s, 0.5))
 
-    def _show(self, row: Row, message: str) -> None:
+    def _show(self, row: Row, error: dict[str, Any]) -> None:
         self._failures_shown += 1
-        message = message if row.problem else _placed(row, message)
+        message = error["message"]
+        message = message if error["code"] == "invalid_row" else _placed(row, message)
         if self._failures_shown <= _SHOWN_FAILURES:
             log.warning("%s", message)
         elif self._failures_shown == _SHOWN_FAILURES + 1:

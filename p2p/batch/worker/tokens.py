@@ -1,5 +1,6 @@
 """Tells an answer from the reasoning before it, and counts the tokens of each."""
 
+import re
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -7,6 +8,7 @@ from p2p.data.results.responses import Counts
 
 _THINK, _THOUGHT = "<think>", "</think>"
 _FINAL, _END_OF_FINAL, _END = "[BEGIN FINAL RESPONSE]", "[END FINAL RESPONSE]", "<|end|>"
+MARK = re.compile("|".join(map(re.escape, (_THINK, _THOUGHT, _FINAL, _END_OF_FINAL, _END))))
 
 Tokenizer = Callable[[str], Awaitable[int | None]]
 
@@ -31,8 +33,8 @@ def split(choice: dict[str, Any]) -> tuple[str, str]:
 
 
 async def count(body: dict[str, Any], tokenizer: Tokenizer | None) -> Counts:
-    """`body` has a list of choices. All else in it may be missing, or of any type."""
-    usage, choices = body.get("usage", {}), body["choices"]
+    """`body` has a list of choices, or none. All else in it may be missing, or of any type."""
+    usage, choices = body.get("usage", {}), body.get("choices", ())
     total = _number(usage, "completion_tokens")
     cut_off = any(choice.get("finish_reason") == "length" for choice in choices)
     counts = Counts(_number(usage, "prompt_tokens"), total, total, cut_off=cut_off)

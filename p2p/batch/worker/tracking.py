@@ -92,12 +92,13 @@ class Tracker:
     def _samples(self) -> list[list[str]]:
         job = self._job
         saved = parts.read(job.output_dir, job.output_format, job.part, job.parts)
-        chosen = {
-            each.index: each.response for each in islice((r for r in saved if r.response), SAMPLES)
-        }
+        answered = (each for each in saved if each.response and each.response.get("choices"))
+        chosen = {each.index: each for each in islice(answered, SAMPLES)}
         table = []
-        for row in self._part.requests(lambda index: index not in chosen):
-            body, choice = row.body or {}, (chosen[row.index] or {})["choices"][0]
+        for row in self._part.requests(sorted(chosen)):
+            result = chosen[row.index]
+            body = result.turns[-1]["request"] if result.turns else row.body or {}
+            choice = (result.response or {})["choices"][0]
             asked = (
                 body["messages"][-1].get("content") if "messages" in body else body.get("prompt")
             )

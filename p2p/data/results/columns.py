@@ -8,11 +8,13 @@ import pyarrow as pa
 
 from p2p.data.results.responses import Counts, Response, Result
 
-# A dict is a struct, a list holds the shape of its items, and the rest are Python's types.
+# A dict is a struct, a list holds the shape of its items, and the rest are types.
 Shape = Any
 Place = tuple[str | int, ...]
 
 _TOKEN = {"token": str, "bytes": [int], "logprob": float}
+_VECTOR = [pa.float32()]  # No model gives more digits.
+_BY_TOKEN = [{"token": str, "logprob": float}]  # stands for an object whose keys are tokens
 _CALL = {"name": str, "arguments": str}
 _RESPONSE = {
     "id": str,
@@ -21,11 +23,16 @@ _RESPONSE = {
     "model": str,
     "system_fingerprint": str,
     "service_tier": str,
+    "prompt_token_ids": [int],
+    "data": [{"index": int, "object": str, "embedding": _VECTOR}],
     "choices": [
         {
             "index": int,
             "finish_reason": str,
+            "stop_reason": str,
             "text": str,
+            "token_ids": [int],
+            "prompt_token_ids": [int],
             "message": {
                 "role": str,
                 "content": str,
@@ -40,6 +47,7 @@ _RESPONSE = {
                 "tokens": [str],
                 "token_logprobs": [float],
                 "text_offset": [int],
+                "top_logprobs": [_BY_TOKEN],
             },
         }
     ],
@@ -58,9 +66,12 @@ _COLUMNS = {
     "index": int,
     "rank": int,
     "counts": {field.name: field.type for field in msgspec.structs.fields(Counts)},
+    "key": int,
+    "output": str,  # JSON, as is the next
+    "turns": str,
 }
 _TYPES = {str: pa.string(), int: pa.int64(), float: pa.float64(), bool: pa.bool_()}
-WITHOUT_RESPONSE = ["id", "error", "index", "counts"]
+WITHOUT_RESPONSE = ["id", "error", "index", "counts", "key"]
 
 
 def schema(id_type: type) -> pa.Schema:
@@ -77,30 +88,62 @@ def to_table(results: Iterable[Result], rank: int, id_type: type) -> pa.Table:
                 "id": None if result.id is None else id_type(result.id),
                 "response": result.response and _fitted(result.response, _RESPONSE, (), extra),
                 "error": result.error,
-                "extra": msgspec.json.encode(extra).decode() if extra else None,
+                "extra": _json(extra or None),
                 "index": result.index,
                 "rank": rank,
                 "counts": msgspec.structs.asdict(result.counts),
+                "key": result.key or None,
+                "output": _json(result.output),
+                "turns": _json(result.turns),
             }
         )
     return pa.Table.from_pylist(rows, schema(id_type))
 
 
+def upgraded(table: pa.Table, id_type: type) -> pa.Table:
+    """With today's schema, into which more of an older file's responses may fit."""
+    if "key" in table.column_names or not table.num_rows:
+        return table
+    rank, batches = table["rank"][0].as_py(), table.to_batches(1024)
+    return pa.concat_tables(
+        to_table(map(to_result, batch.to_pylist()), rank, id_type) for batch in batches
+    )
+
+
 def to_result(row: dict[str, Any]) -> Result:
-    response, extra = row.get("response"), msgspec.json.decode(row.get("extra") or "[]")
-    refusal = Response(**extra.pop()[1]) if extra and row["error"] else None
-    for (*way, last), value in extra:
+    result = Result(row["index"], row["id"], None, row["error"], Counts(**row["counts"]))
+    result.key = row.get("key") or 0
+    if "response" in row:
+        if row["response"] is not None:
+            result.response = whole_response(row["response"], row["extra"])
+        elif row["extra"]:
+            result.refusal = Response(**msgspec.json.decode(row["extra"])[0][1])
+        result.output = msgspec.json.decode(row.get("output") or "null")
+        result.turns = msgspec.json.decode(row.get("turns") or "null")
+    return result
+
+
+def whole_response(response: dict[str, Any], extra: str | None) -> dict[str, Any]:
+    """As the server gave it, but for nulls. It changes `response`."""
+    for choice in response["choices"] or ():
+        if tops := choice and choice["logprobs"] and choice["logprobs"].get("top_logprobs"):
+            tops[:] = (top and {each["token"]: each["logprob"] for each in top} for top in tops)
+    for (*way, last), value in msgspec.json.decode(extra) if extra else ():
         holder: Any = response
         for step in way:
             holder = holder[step]
         holder[last] = value
-    return Result(row["index"], row["id"], response, row["error"], Counts(**row["counts"]), refusal)
+    return response
+
+
+def _json(value: Any) -> str | None:
+    return None if value is None else msgspec.json.encode(value).decode()
 
 
 def _arrow_type(shape: Shape) -> pa.DataType:
     if isinstance(shape, dict):
         return pa.struct({name: _arrow_type(each) for name, each in shape.items()})
-    return pa.list_(_arrow_type(shape[0])) if isinstance(shape, list) else _TYPES[shape]
+    return pa.list_(_arrow_type(shape[0])) if isinstance(shape, list) else _TYPES.get(shape, shape)
 
 
 def _fitted(value: Any, shape: Shape, place: Place, extra: list[tuple[Place, Any]]) -> Any:
@@ -114,7 +157,11 @@ def _fitted(value: Any, shape: Shape, place: Place, extra: list[tuple[Place, Any
             for name, each in value.items()
             if each is not None
         }
-    if kind is list and type(shape) is list:
+    if kind is dict and shape is _BY_TOKEN and {*map(type, value.values())} == {float}:
+        return [{"token": token, "logprob": logprob} for token, logprob in value.items()]
+    if kind is list and shape is _VECTOR and {*map(type, value)} <= {float, int}:
+        return [*map(float, value)]
+    if kind is list and type(shape) is list and shape is not _BY_TOKEN and shape is not _VECTOR:
         return [_fitted(each, shape[0], (*place, at), extra) for at, each in enumerate(value)]
     if kind is int and shape is float and abs(value) < 2**53:
         return float(value)

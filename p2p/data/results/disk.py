@@ -26,13 +26,17 @@ def cannot_write(place: object, error: OSError) -> P2PError:
     return P2PError(f"cannot write {place}: {error.strerror or error}. {fix}.")
 
 
+def bare(line: bytes) -> bytes:
+    return line.removeprefix(codecs.BOM_UTF8).rstrip(b"\0")
+
+
 def read_lines(file: BinaryIO, decode: Callable[[bytes], T]) -> Iterator[tuple[bytes, T | None]]:
     """Each line with its value. One that is blank, or that a kill or a power cut spoilt, has None.
 
     Any other line that `decode` refuses may be somebody's own, so it is an error.
     """
     for number, line in enumerate(file, 1):
-        data, is_last = line.removeprefix(codecs.BOM_UTF8).rstrip(b"\0"), not line.endswith(b"\n")
+        data, is_last = bare(line), not line.endswith(b"\n")
         try:
             value = decode(data)
         except (ValueError, RecursionError):

@@ -2,10 +2,11 @@
 
 import os
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 from p2p.data.results import disk, responses
 from p2p.data.results.layout import Layout
-from p2p.data.results.responses import Result, Seen
+from p2p.data.results.responses import Fate, Result, Seen
 
 
 def read(layout: Layout) -> Iterator[Result]:
@@ -15,33 +16,45 @@ def read(layout: Layout) -> Iterator[Result]:
 
 
 class JsonlStore:
-    def __init__(self, layout: Layout) -> None:
-        self._layout, self._path = layout, layout.results
+    def __init__(self, path: Path, draft: Path) -> None:
+        self._path, self._draft = path, draft
         self._file: disk.Appender | None = None
 
-    def recover(self, take: Callable[[Result], bool], drop_errors: bool) -> None:
-        """Offers each result to `take`, and leaves only whole lines of those that it took."""
+    def recover(
+        self,
+        judge: Callable[[Result], Fate],
+        restate: Callable[[Result], object] = lambda _: None,
+        put_aside: Callable[[Result], object] = lambda _: None,
+        before_change: Callable[[], object] = lambda: None,
+    ) -> None:
+        """Leaves only whole lines, of the results that `judge` keeps."""
         if not self._path.exists():
             return
-        dropped, size, is_prefix, any_dropped = Seen(), 0, True, False
+        dropped, moved, size = Seen(), Seen(), 0
+        is_prefix, any_dropped, any_moved = True, False, False
         with self._path.open("rb") as file:
             for number, (line, result) in enumerate(responses.from_lines(file)):
-                if result and not (drop_errors and result.error) and take(result):
+                fate = judge(result) if result else Fate.DROP
+                if fate is Fate.KEEP:
                     is_prefix = not any_dropped and line.endswith(b"\n")
                     size += len(line)
+                elif fate is Fate.RESTATE:
+                    any_moved = moved.add(number)
                 else:
                     any_dropped = dropped.add(number)
-        if not is_prefix:
-            self._rewrite(dropped)
+                    if result and fate is Fate.SET_ASIDE:
+                        put_aside(result)
+        before_change()
+        if any_moved or not is_prefix:
+            with self._path.open("rb") as old, disk.replacing(self._path, self._draft) as new:
+                for number, line in enumerate(old):
+                    if number in moved:
+                        restate(result := responses.from_line(disk.bare(line)))
+                        new.write(responses.to_line(result))
+                    elif number not in dropped:
+                        new.write(line.rstrip(b"\r\n") + b"\n")
         elif any_dropped:  # This needs no free space.
             os.truncate(self._path, size)
-
-    def _rewrite(self, dropped: Seen) -> None:
-        draft = self._layout.own("draft")
-        with self._path.open("rb") as old, disk.replacing(self._path, draft) as new:
-            for number, line in enumerate(old):
-                if number not in dropped:
-                    new.write(line.rstrip(b"\r\n") + b"\n")
 
     def add(self, result: Result) -> None:
         if self._file is None:

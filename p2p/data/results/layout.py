@@ -23,6 +23,14 @@ class Layout:
     def manifest(self) -> Path:
         return self.private / "job.json"
 
+    @property
+    def ledger(self) -> Path:
+        return self.private / "ledger.npz"
+
+    @property
+    def scan(self) -> Path:
+        return self.private / "rows.index"
+
     def own(self, name: str) -> Path:
         """A file that only this part's worker writes."""
         return self.private / f"rank_{self.part}" / name
@@ -30,6 +38,10 @@ class Layout:
     @property
     def progress(self) -> Path:
         return self.own("progress.json")
+
+    @property
+    def superseded(self) -> Path:
+        return self.own("superseded.jsonl")
 
     def beside_results(self, name: str) -> Path:
         return (self.private if self.format == "parquet" else self.folder) / name

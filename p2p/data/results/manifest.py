@@ -12,7 +12,7 @@ from p2p.data.results.origin import Origin, warn_unrecorded
 from p2p.errors import P2PError
 from p2p.locks import Lock
 
-VERSION = 2
+VERSION = 3  # Up to 2, results had no keys, and the whole input was among the facts.
 _WORKERS = "number of workers"
 _ELSEWHERE = "choose another output folder"
 

@@ -8,7 +8,9 @@ row groups keep their bytes and places, for a reader that has read the old foote
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, suppress
+from contextlib import suppress
+from itertools import compress
+from operator import attrgetter
 from pathlib import Path
 
 import pyarrow as pa
@@ -16,7 +18,7 @@ import pyarrow.parquet as pq
 
 from p2p.data.results import columns, disk, responses
 from p2p.data.results.layout import Layout
-from p2p.data.results.responses import Result, Seen
+from p2p.data.results.responses import Fate, Result
 from p2p.errors import P2PError
 
 FULL_ROWS = 100_000
@@ -28,23 +30,23 @@ _BATCH_ROWS = 1024
 
 
 def read(layout: Layout) -> Iterator[Result]:
-    """A row may come twice, from a file and from the journal that went into it."""
-    with ExitStack() as stack:
-        # Journals first: one that is gone by now is in the files.
-        journals = []
-        for path in layout.journals():
-            with suppress(FileNotFoundError):
-                journals.append(stack.enter_context(path.open("rb")))
-        for path in layout.tables():
-            with suppress(FileNotFoundError):
-                yield from _results(path)
-        for file in journals:
-            yield from (result for _, result in responses.from_lines(file) if result)
+    """Journals first: one that is gone by now is in the files. One that is not may be there too."""
+    seen = set()
+    for path in layout.journals():
+        with suppress(FileNotFoundError), path.open("rb") as file:
+            for _, result in responses.from_lines(file):
+                if result and (mark := (result.key or result.index)) not in seen:
+                    seen.add(mark)
+                    yield result
+    for path in layout.tables():
+        with suppress(FileNotFoundError):
+            yield from (each for each in _results(path) if (each.key or each.index) not in seen)
 
 
 def _results(path: Path, names: list[str] | None = None) -> Iterator[Result]:
     try:
         with pq.ParquetFile(path) as file:
+            names = names and [name for name in names if name in file.schema_arrow.names]
             for batch in file.iter_batches(_BATCH_ROWS, columns=names):
                 yield from map(columns.to_result, batch.to_pylist())
     except (pa.ArrowException, KeyError):
@@ -62,30 +64,51 @@ class ParquetStore:
         self._last = 0  # the number of the file that takes new rows
         self._wait_s, self._saved_at = 1.0, time.monotonic()
 
-    def recover(self, take: Callable[[Result], bool], drop_errors: bool) -> None:
-        """Offers each result to `take`, and leaves no journal."""
-        saved, with_errors = Seen(), set()
-
-        def offer(result: Result) -> bool:
-            is_wanted = not (drop_errors and result.error)
-            return saved.add(result.index) and is_wanted and take(result)
-
+    def recover(
+        self,
+        judge: Callable[[Result], Fate],
+        restate: Callable[[Result], object],
+        put_aside: Callable[[Result], object],
+        before_change: Callable[[], object],
+    ) -> None:
+        """Leaves only the results that `judge` keeps, and no journal."""
         for path in self._layout.tables():
             self._last = int(path.stem[-6:])
-            for result in _results(path, columns.WITHOUT_RESPONSE):
-                offer(result)
-                if drop_errors and result.error:
-                    with_errors.add(path)
-        # Before errors leave the files, or a kill would bring them back from a journal.
+            results = list(_results(path, columns.WITHOUT_RESPONSE))
+            fates = [*map(judge, results)]
+            if {*fates} != {Fate.KEEP} or not pq.read_schema(path).equals(self._schema):
+                table = pa.concat_tables(self._groups(path))
+                for batch in table.filter([f is Fate.SET_ASIDE for f in fates]).to_batches(
+                    _BATCH_ROWS
+                ):
+                    for row in batch.to_pylist():
+                        restate(result := columns.to_result(row))  # It may have no key yet.
+                        put_aside(result)
+                before_change()
+                self._replace(path, table, results, [f in (Fate.KEEP, Fate.RESTATE) for f in fates])
+
+        def is_kept(result: Result) -> bool:
+            if (fate := judge(result)) is Fate.SET_ASIDE:
+                put_aside(result)
+            return fate in (Fate.KEEP, Fate.RESTATE)
+
         for path in self._layout.journals():
-            self._fold(path, offer)
-        for path in with_errors:
-            table = pa.concat_tables(self._groups(path))
-            table = table.filter(table["error"].is_null())
-            if table.num_rows:
-                self._write(path, [table])
-            else:  # `datasets` cannot read a file with no rows.
-                path.unlink()
+            self._fold(path, is_kept)
+            before_change()
+            path.unlink()
+
+    def _replace(
+        self, path: Path, table: pa.Table, results: list[Result], kept: list[bool]
+    ) -> None:
+        if not any(kept):  # `datasets` cannot read a file with no rows.
+            path.unlink()
+            return
+        table = table.filter(kept)
+        for name in ("id", "index", "key"):
+            field = self._schema.field(name)
+            values = pa.array(map(attrgetter(name), compress(results, kept)), field.type)
+            table = table.set_column(self._schema.get_field_index(name), field, values)
+        self._write(path, [table])
 
     def add(self, result: Result) -> None:
         with self._swap:
@@ -110,6 +133,7 @@ class ParquetStore:
         if journal:
             journal.close()
             self._fold(journal.path, lambda _: True)
+            journal.path.unlink()
             self._saved_at = time.monotonic()
 
     def _fold(self, journal: Path, is_new: Callable[[Result], bool]) -> None:
@@ -122,7 +146,6 @@ class ParquetStore:
                     tables = []
         if tables:
             self._extend(tables)
-        journal.unlink()
 
     def _extend(self, tables: list[pa.Table]) -> None:
         path = self._layout.table(self._last)
@@ -134,7 +157,12 @@ class ParquetStore:
     def _groups(self, path: Path) -> list[pa.Table]:
         with pq.ParquetFile(path) as file:
             groups = (file.read_row_group(n, use_threads=False) for n in range(file.num_row_groups))
-            return [group.cast(self._schema) for group in groups]
+            return [self._as_today(group) for group in groups]
+
+    def _as_today(self, table: pa.Table) -> pa.Table:
+        """But for its ids, which a row that is about to go may not let change their type."""
+        id_type = str if table.schema.field("id").type == pa.string() else int
+        return columns.upgraded(table, id_type).cast(columns.schema(id_type))
 
     def _write(self, path: Path, groups: list[pa.Table]) -> None:
         with (

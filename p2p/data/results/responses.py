@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Any, BinaryIO
 
 import msgspec
@@ -39,6 +40,19 @@ class Result:
     error: dict[str, Any] | None  # code, message, status_code
     counts: Counts
     refusal: Response | None = None  # with an error: what the server itself said, if anything
+    key: int = 0  # its row's; 0 in a result from before there were keys
+    # Of a function that asks: what it returned, and each request with its response.
+    output: dict[str, Any] | None = None
+    turns: list[dict[str, Any]] | None = None
+
+
+class Fate(Enum):
+    """What becomes of a stored result when its part is taken up again."""
+
+    KEEP = auto()
+    RESTATE = auto()  # with its row's new index or id
+    DROP = auto()
+    SET_ASIDE = auto()
 
 
 class Seen:
@@ -50,6 +64,9 @@ class Seen:
     def __contains__(self, index: int) -> bool:
         return index < len(self._marks) and self._marks[index] == 1
 
+    def marks(self, size: int) -> bytes:
+        return bytes(self._marks[:size]).ljust(size, b"\0")
+
     def add(self, index: int) -> bool:
         """Whether it is new."""
         if index >= len(self._marks):
@@ -58,12 +75,15 @@ class Seen:
         return is_new
 
 
-class _Line(msgspec.Struct):
+class _Line(msgspec.Struct, omit_defaults=True):
     id: str
     custom_id: str | int | None
     response: Response | None
     error: dict[str, Any] | None
     counts: Counts
+    key: str = ""  # in hex, since many readers of JSON round a large number
+    output: dict[str, Any] | None = None
+    turns: list[dict[str, Any]] | None = None
 
 
 _decode = msgspec.json.Decoder(_Line).decode
@@ -80,8 +100,9 @@ def to_line(result: Result) -> bytes:
     response = result.refusal
     if result.response is not None:
         response = Response(200, result.response.get("id"), result.response)
-    name = f"{_ID_PREFIX}{result.index}"
-    line = msgspec.json.encode(_Line(name, result.id, response, result.error, result.counts))
+    name, key = f"{_ID_PREFIX}{result.index}", f"{result.key:016x}" if result.key else ""
+    told = (response, result.error, result.counts, key, result.output, result.turns)
+    line = msgspec.json.encode(_Line(name, result.id, *told))
     if not line.isascii():
         for char, escaped in _LINE_ENDS.items():
             line = line.replace(char, escaped)
@@ -89,16 +110,19 @@ def to_line(result: Result) -> bytes:
 
 
 def from_lines(file: BinaryIO) -> Iterator[tuple[bytes, Result | None]]:
-    return disk.read_lines(file, _from_line)
+    return disk.read_lines(file, from_line)
 
 
-def _from_line(text: bytes) -> Result:
+def from_line(text: bytes) -> Result:
     line = _decode(text)
-    index = int(line.id.removeprefix(_ID_PREFIX))
-    if not 0 <= index < 2**33:
+    index, key = int(line.id.removeprefix(_ID_PREFIX)), int(line.key or "0", 16)
+    if not (0 <= index < 2**33 and 0 <= key < 2**63):
         raise ValueError
     if line.error is not None:
-        return Result(index, line.custom_id, None, line.error, line.counts, line.response)
-    if not (line.response and isinstance(line.response.body, dict)):
+        body, refusal = None, line.response
+    elif line.response and isinstance(line.response.body, dict):
+        body, refusal = line.response.body, None
+    else:
         raise ValueError
-    return Result(index, line.custom_id, line.response.body, None, line.counts)
+    told = (body, line.error, line.counts, refusal, key, line.output, line.turns)
+    return Result(index, line.custom_id, *told)

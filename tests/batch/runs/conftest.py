@@ -10,7 +10,6 @@ import pytest
 import yaml
 
 from p2p.batch.runs.folder import Run
-from p2p.batch.worker.work import work
 from p2p.cli.main import main
 from tests.support.stand_in import StandIn
 
@@ -59,6 +58,10 @@ class Project:
 
     def work(self, *parts):
         """What the parts' jobs would do, in this process."""
+        from p2p.batch.worker.work import (
+            work,
+        )  # NumPy starts threads, which isolation must precede.
+
         run = Run.open(self.run)
         for part in parts or run.parts:
             assert work(run.job(run.config(), part)).state == "done"

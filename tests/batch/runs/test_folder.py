@@ -114,13 +114,15 @@ def test_a_resume_may_change_resources_and_nothing_that_decides_answers(project,
     assert named in made.refuses("submit")
 
 
-def test_an_edited_input_or_function_is_refused_until_it_is_put_back(project):
+def test_an_edited_function_or_neighbour_is_refused_until_it_is_put_back(project):
     made = project(apply_udf="same")
-    (made.folder / "udf.py").write_text(UDF)
+    (made.folder / "udf.py").write_text(f"import words\n{UDF}")
+    (made.folder / "words.py").write_text("KIND = 'others'")
     made.created()
-    for path, named in ((made.data, "input"), (made.run / "udf.py", "user function")):
-        text = path.read_text()
-        path.write_text(text.replace("question 3", "question 9").replace("others", "rest"))
+    (made.folder / "words.py").unlink()
+    for name, named in (("udf.py", "user function"), ("words.py", "user function's words.py")):
+        text = (path := made.run / name).read_text()
+        path.write_text(text.replace("others", "rest"))
         assert f"the {named} changed" in made.refuses("submit")
         path.write_text(text)
         assert ACCEPTED in made.refuses("submit")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from p2p.batch.worker import allocation, part, stop
+from p2p.batch.worker import allocation, copies, stop
 from p2p.cli.main import main
 from p2p.deploy.cluster import slurm
 from p2p.errors import P2PError
@@ -34,7 +34,7 @@ def test_replicas_run_all_rows_each_with_its_recorded_seed(rig):
 
 
 def test_the_default_folder_follows_from_the_input_and_the_model(rig, monkeypatch):
-    monkeypatch.setattr(part, "LARGE_INPUT_BYTES", 10)
+    monkeypatch.setattr(copies, "LARGE_INPUT_BYTES", 10)
     rig.write(numbered(2))
     command = ["batch", "run", "--base-url", rig.server.base_url.removesuffix("/v1")]
     for path, model in (("in.jsonl", "org/a"), (str(rig.input), "org/a"), ("in.jsonl", "else/a")):

@@ -142,11 +142,10 @@ def test_what_decides_the_requests_may_not_change(rig):
     other = ["--server-command", "touch started --port $SERVER_PORT"]
     assert "the server's command" in rig.batch(*other, code=1) and not Path("started").exists()
     rig.batch("--max-connections", 1, "--max-retries", 9)
-    rig.write(numbered(5))
-    assert "the input changed" in rig.batch(code=1)
+    assert "the prompt" in rig.batch("--api-type", "chat-completion", code=1)
     assert rig.layout().results.read_bytes() == before and rig.progress().state == "done"
 
-    rig.layout().manifest.write_text('{"version": 3}')
+    rig.layout().manifest.write_text('{"version": 4}')
     assert "newer p2p-vllm" in rig.batch(code=1)
 
 
