@@ -2,7 +2,6 @@
 
 import argparse
 import logging
-import os
 
 import msgspec
 
@@ -51,30 +50,12 @@ def _serve(path: str, host: str, port: int, origins: Origins) -> None:
         before = status.read(home.status_file)
         is_checked = before and before.fingerprint == config.fingerprint
         if config.flags and not is_checked:
-            _check_flags(config.flags, path)
+            config_file.check_start(config, path)
         if not (listener.is_local or key):
             log.warning(
                 "anyone who can reach %s can use this fleet. Set VLLM_API_KEY.", listener.place
             )
         fleet.run(config, home, listener, Gate(origins, [key] if key else []))
-
-
-def _check_flags(words: list[str], path: str) -> None:
-    """As each replica will read them."""
-    from p2p.cli import flags, serve
-    from p2p.serve.front import Front, Start
-
-    parser = argparse.ArgumentParser(allow_abbrev=False, exit_on_error=False, add_help=False)
-    serve.add_arguments(parser)
-    try:
-        args, others = parser.parse_known_args(words)
-        flags.settings_from(args)
-        if others:
-            log.info("checking engine_args with vLLM's parser")
-            with Front(Start(others, None, os.getpid())) as front:
-                front.engine_options()
-    except (argparse.ArgumentError, P2PError) as error:
-        raise P2PError(f"{path}: engine_args: {error}") from None
 
 
 def _show(path: str | None, as_json: bool) -> None:

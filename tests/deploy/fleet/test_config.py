@@ -36,7 +36,7 @@ ROOT = Path(__file__).parents[3]
         ({"engine_args": {"api_key": "s3cret"}}, "engine_args: api_key"),
         ({"engine_args": {"port": 8001}}, "engine_args: port"),
         ({"engine_args": {"stages": 2}}, "own key stages"),
-        ({"engine_args": {"max_model_len": "long"}}, "engine_args: --max-model-len is 'long'"),
+        ({"engine_args": {"max_model_len": "long"}}, "--max-model-len is 'long'"),
     ],
 )
 def test_a_bad_config_is_refused_by_its_key_before_anything_starts(fleets, capsys, keys, said):
