@@ -5,6 +5,7 @@ import logging
 import os
 from contextlib import nullcontext
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from p2p import files
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 TAKES_OTHER_FLAGS = True
+_USUALLY_AT_ONCE = 256  # a batch's requests, for which its pool plans at first
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -42,6 +44,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--api-key", metavar="KEY", nargs="+", help=f"what clients must send ({KEY_VARIABLE})")
     access.add_flag(group)
     add("--shutdown-timeout", dest="drain_timeout", help=argparse.SUPPRESS)
+    # From a batch worker. If the file exists when this server is stopped, its pool's work is done.
+    add("--done-file", type=Path, help=argparse.SUPPRESS)
     flags.add_group(parser, POOL)
     flags.add_ring_flags(parser)
     flags.add_model_flags(parser)
@@ -56,8 +60,9 @@ def run(args: argparse.Namespace) -> None:
     if not launch.is_follower(settings):
         origins = Origins(settings.host, access.allowed_origins(args.allowed_origins))
         identity = proof.identity(settings.url_file.parent) if settings.url_file else ""
-        with switching(Home(settings.pool)) if settings.leads_a_pool else nullcontext():
-            _lead(settings, others, Gate(origins, _keys(args.api_key), identity))
+        can_switch = settings.leads_a_pool and args.done_file is None
+        with switching(Home(settings.pool)) if can_switch else nullcontext():
+            _lead(settings, others, Gate(origins, _keys(args.api_key), identity), args.done_file)
         return
     if others:
         with Front(Start(others, settings.log_level)) as front:
@@ -77,7 +82,7 @@ def _with_options(settings: Settings, options: dict[str, Any]) -> Settings:
     return settings.model_copy(update={"engine_args": settings.engine_args | options})
 
 
-def _lead(settings: Settings, others: list[str], gate: Gate) -> None:
+def _lead(settings: Settings, others: list[str], gate: Gate, done_file: Path | None) -> None:
     pool_file = Home(settings.pool).status_file if settings.leads_a_pool else None
     pages = partial(page.while_starting, gate, pool_file)
     with Listener(settings.host, settings.port, gate.origins, pages) as listener:
@@ -95,7 +100,8 @@ def _lead(settings: Settings, others: list[str], gate: Gate) -> None:
             options = front.engine_options() if others else {}
             if "served_model_name" not in settings.engine_options:
                 options = {"served_model_name": settings.model} | options
-            _serve(_with_options(settings, options), others, listener, front, bool(gate.keys))
+            settings = _with_options(settings, options)
+            _serve(settings, others, listener, front, bool(gate.keys), done_file)
 
 
 def _fingerprint(settings: Settings, others: list[str]) -> str | None:
@@ -112,7 +118,12 @@ def _fingerprint(settings: Settings, others: list[str]) -> str | None:
 
 
 def _serve(
-    settings: Settings, others: list[str], listener: Listener, front: Front, has_key: bool
+    settings: Settings,
+    others: list[str],
+    listener: Listener,
+    front: Front,
+    has_key: bool,
+    done_file: Path | None,
 ) -> None:
     def build(leader: Leader) -> "Server":
         from p2p.engine.leader.server import Server
@@ -125,11 +136,16 @@ def _serve(
             place = None if listener.is_local else listener.reachable_place
             log.info("%s", directions(os.environ, scheme, listener.port, place, has_key))
 
-    pooling = leading(settings, 1, True, 1) if settings.leads_a_pool else nullcontext()
-    with pooling as pool, launch.lead(build, settings, pool) as server:
+    requests = (settings.max_num_seqs or _USUALLY_AT_ONCE) if done_file else 1
+    pooling = leading(settings, requests, not done_file, 1) if settings.leads_a_pool else None
+    with pooling or nullcontext() as pool, launch.lead(build, settings, pool) as server:
         listener.hand_over()
-        with Drain(settings.drain_timeout, server.leader.is_whole, server.drain) as drain:
-            server.run(announce)
-        if is_requeue(drain.signal):
-            raise KeyboardInterrupt(drain.signal)
+        try:
+            with Drain(settings.drain_timeout, server.leader.is_whole, server.drain) as drain:
+                server.run(announce)
+            if is_requeue(drain.signal):
+                raise KeyboardInterrupt(drain.signal)
+        except KeyboardInterrupt:
+            if not (done_file and done_file.exists()):
+                raise
     log.info("done")

@@ -6,9 +6,11 @@ from typing import Any
 
 from p2p.batch.job import Job
 from p2p.batch.runs.config import Config
+from p2p.batch.worker import pipeline
 from p2p.batch.worker.server import Server
 from p2p.configs.files import parse_model, spelling
 from p2p.deploy.cluster import replica
+from p2p.deploy.fleet.launchers.places import Place
 from p2p.errors import P2PError
 from p2p.settings import Settings
 
@@ -44,7 +46,8 @@ def check_start(config: Config) -> None:
     nodes = config.num_nodes_per_inference_server
     gpus = config.known_gpus(nodes)
     if config.is_own_pipeline:
-        replica.check_start(config.data.model, config.server.flags, nodes, gpus, config)
+        own = pipeline.read(config.server)
+        replica.check_start(config.data.model, own.flags, nodes, _each(own, gpus, config), config)
     elif gpus and (command := config.inference_server_command):
         sizes = _SIZES + _VLLM_SIZES * ("vllm" in command and "sglang" not in command)
         found = [re.findall(rf"\s-(?:{size})[=\s]+(\d{{1,9}})\b", command) for size in sizes]
@@ -54,6 +57,16 @@ def check_start(config: Config) -> None:
                 f"inference_server_command needs {needed} GPUs, but a replica asks for "
                 f"{config.gpus(nodes)}. Lower its parallel sizes, or raise gres_per_node."
             )
+
+
+def _each(own: pipeline.Pipeline, gpus: int | None, config: Config) -> int | None:
+    """How many of a node's GPUs a replica gets. Refuses more replicas than the job has room for."""
+    if gpus:
+        place = own.places(Place(None, tuple(map(str, range(gpus))), ()))[0]
+        return place.devices if place else gpus
+    if not config.options.keys() & {"exclusive", "mincpus"}:  # These may bring more than is asked.
+        own.places(Place(None, (), tuple(range(config.cpus_per_node or 1))))
+    return None
 
 
 def settings(config: Config) -> Settings:

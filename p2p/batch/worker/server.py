@@ -4,24 +4,24 @@ import os
 import re
 import secrets
 import socket
-import subprocess
-import sys
-import threading
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from string import Template
-from typing import BinaryIO, Self
+from typing import Self
 from urllib.parse import urlsplit
 
 from p2p.batch.job import Job
-from p2p.batch.worker import guard
+from p2p.batch.worker import guard, pipeline
+from p2p.batch.worker.pool import Pool
+from p2p.batch.worker.process import Process
 from p2p.configs.files import read_dotenv
-from p2p.data.escaping import printable
-from p2p.data.results.disk import cannot_write
 from p2p.deploy.cluster import replica
+from p2p.deploy.fleet import routing
+from p2p.deploy.fleet.launchers import places
 from p2p.errors import P2PError
-from p2p.node.process import Child, ending
 from p2p.serve.connector import Connector, OwnerConnector, ProvingConnector
 
 _KEY_VARIABLES = ("VLLM_API_KEY", "OPENAI_API_KEY")
@@ -29,28 +29,34 @@ _SECRET_VARIABLES = (*_KEY_VARIABLES, "HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "WAN
 _SHORTEST_SECRET = 8  # "EMPTY" and "none" are what people give a server that needs no key
 # They describe the worker's place among workers, and `p2p serve` would take them for a stage's.
 _NOT_THE_SERVERS = ("RANK", "WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
-_SET_BY_US = ("--host", "--port", "--api-key", "--served-model-name", "--url-file", "--rank")
-_ERROR_LINE = re.compile(r"\berror: |(Error|Exception):|\b(FATAL|CRITICAL)\b|not found")
 _OTHERS_CONNECTIONS = 256
 _QUEUE = 1024  # what `p2p serve` lets wait, and the most that vLLM runs at once by default
+
+
+@dataclass(eq=False)
+class _Replica:
+    base_url: str | None = None
+    folder: Path | None = None  # in which one of our own says where it listens
+    load: int = 0  # open requests
+    prefixes: routing.Prefixes = field(default_factory=routing.Prefixes)
+    is_full: bool = False
 
 
 class Server:
     def __init__(self, job: Job, folder: Path) -> None:
         """Refuses bad settings, and starts nothing. All nodes must see `folder`."""
-        self._how, self._folder = job.server, folder.absolute()
+        self._how, self._model, self._folder = job.server, job.data.model, folder.absolute()
         self.is_own = not (self._how.command or self._how.base_url)
         self._command: list[str] | None = None
-        self._base_url: str | None = None
-        self._process: Child | None = None
-        self._last_line = self._last_error = ""
-        self._is_ending = False
+        self._pool: Pool | None = None
+        self._replicas = [_Replica()]
+        self._processes: list[Process] = []
         # A row's answer is saved as the model wrote it, unless the user asks for a parser.
         self._env = {"P2P_PARSERS": "off"} | dict(os.environ)
         known = read_dotenv() | {name: value for name, value in self._env.items() if value}
         self.key = next((known[name].strip() for name in _KEY_VARIABLES if name in known), "")
         if self.is_own:
-            self._plan_pipeline(job.data.model)
+            self._plan_pipeline(job)
         else:
             self._plan_other()
         if not (self.key.isascii() and self.key.isprintable()):
@@ -58,20 +64,10 @@ class Server:
         hidden = {self.key, *(known.get(name, "").strip() for name in _SECRET_VARIABLES)}
         self._secrets = [each for each in hidden if len(each) >= _SHORTEST_SECRET]
 
-    def _plan_pipeline(self, model: str) -> None:
-        flags = list(self._how.flags)
-        for name in _SET_BY_US:
-            if any(flag.partition("=")[0] == name for flag in flags):
-                raise P2PError(f"leave {name} out: a worker sets it for the server that it starts.")
-        if any(re.match("--(lora.modules|enable.lora)", flag) for flag in flags):
-            raise P2PError(
-                "a worker's own server takes no LoRA adapters. Start `p2p serve --lora-modules`, "
-                "and give its base URL, with the adapter's name as the model."
-            )
-        if self._how.nodes == 1:
-            flags.append("--rank=0")
-        flags.append("--drain-timeout=0")
-        self._command = replica.serve_command(model, flags, self._folder, self._how.nodes)
+    def _plan_pipeline(self, job: Job) -> None:
+        self._pipeline = pipeline.read(self._how)
+        if self._pipeline.settings.leads_a_pool:
+            self._pool = Pool(job, self._pipeline.settings, self._folder)
         self.key = secrets.token_hex(24)
         self._env = {k: v for k, v in self._env.items() if k not in _NOT_THE_SERVERS}
         self._env["VLLM_API_KEY"] = self.key
@@ -92,14 +88,35 @@ class Server:
                     "port in $SERVER_PORT."
                 )
         url = _unescaped(url or "http://127.0.0.1:$SERVER_PORT")
-        self._base_url = _checked_url(Template(url).safe_substitute(self._env))
+        self._replicas = [_Replica(_checked_url(Template(url).safe_substitute(self._env)))]
+
+    @property
+    def base_urls(self) -> list[str]:
+        """Each replica's. Empty until all of the worker's own listen."""
+        for each in self._replicas:
+            if each.base_url is None and each.folder and (url := replica.url(each.folder)):
+                each.base_url = f"{url}/v1"
+        urls = [each.base_url for each in self._replicas if each.base_url]
+        return urls if len(urls) == len(self._replicas) else []
 
     @property
     def base_url(self) -> str | None:
-        """None until the worker's own pipeline listens."""
-        if self._base_url is None and (url := replica.url(self._folder)):
-            self._base_url = f"{url}/v1"
-        return self._base_url
+        """As messages name it."""
+        return ", ".join(self.base_urls) or None
+
+    @contextmanager
+    def routed(self, request: bytes) -> Iterator[str]:
+        """The base URL of the replica to send it to, where it counts as open meanwhile."""
+        chosen = self._replicas[0]
+        if self._replicas[1:]:
+            marks = routing.marks_of(request)
+            chosen = routing.choose(self._replicas, marks)
+            chosen.prefixes.add(marks)
+        chosen.load += 1
+        try:
+            yield chosen.base_url or ""
+        finally:
+            chosen.load -= 1
 
     @property
     def connections(self) -> int:
@@ -108,7 +125,13 @@ class Server:
             return _OTHERS_CONNECTIONS
         given = self._how.flag("max-num-seqs") or ""
         running = int(given) if given.isdecimal() else 0
-        return running + min(max(running, 32), _QUEUE) if running else _QUEUE
+        each = running + min(max(running, 32), _QUEUE) if running else _QUEUE
+        return each * len(self._replicas)
+
+    @property
+    def is_waiting(self) -> bool:
+        """Whether it is a pool that lacks members or is mending. No time limit runs meanwhile."""
+        return self._pool is not None and self._pool.is_waiting
 
     def connector(self) -> Connector:
         """Another program can take the port of a server that has died, or has yet to open it."""
@@ -124,6 +147,8 @@ class Server:
     def wait_for_port(self) -> None:
         """A killed worker's server may still be ending. A neighbour's may have another model."""
         deadline = time.monotonic() + guard.GRACE_S
+        if self._pool:
+            self._pool.wait_until_free(deadline)
         while self._how.command and _listens(self.base_url or ""):
             if time.monotonic() > deadline:
                 raise P2PError(
@@ -134,60 +159,57 @@ class Server:
             time.sleep(0.1)
 
     def __enter__(self) -> Self:
-        if self._command is None:
-            return self
-        if self.is_own:
-            self._folder.mkdir(parents=True, exist_ok=True)
-            replica.forget_url(self._folder)
-        log = _open_log(self._how.log_file)
-        self._process = Child.run(
-            "the server",
-            [sys.executable, "-P", guard.__file__, *self._command],
-            detached=True,  # The guard ends it in good order, however this process dies.
-            env={"PYTHONUNBUFFERED": "1"} | self._env,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-        )
-        self._reader = threading.Thread(
-            target=self._copy, args=(self._process.stdout, log), daemon=True
-        )
-        self._reader.start()
+        try:
+            if self.is_own:
+                self._start_pipeline()
+            elif self._command:
+                self._start(None, self._command)
+        except BaseException:
+            self.__exit__()
+            raise
         return self
 
+    def _start_pipeline(self) -> None:
+        nodes, flags = self._how.nodes, [*self._pipeline.flags, "--drain-timeout=0"]
+        flags += ["--rank=0"] * (nodes == 1)
+        if self._pool:
+            self._pool.open()
+            flags += self._pool.flags
+        self._replicas = []
+        for number, place in enumerate(self._pipeline.places(places.here()), 1):
+            folder = self._folder / f"r{number}" if place else self._folder
+            folder.mkdir(parents=True, exist_ok=True)
+            replica.forget_url(folder)
+            self._replicas.append(_Replica(folder=folder))
+            command = replica.serve_command(self._model, flags, folder, nodes)
+            if place:
+                self._start(f"replica {number}, {place}", place.confine(command))
+            else:
+                self._start(None, command)
+
+    def _start(self, name: str | None, command: list[str]) -> None:
+        self._processes.append(Process(name, command, self._env, self._how.log_file, self.redacted))
+
+    def finish(self) -> None:
+        """Call it before it ends, if no row is left."""
+        if self._pool:
+            self._pool.finish()
+
     def __exit__(self, *_: object) -> None:
-        if self._process and self._process.stdin:
-            self._is_ending = True
-            self._process.stdin.close()
-            self._process.wait(guard.GRACE_S + 5)
-            self._reader.join(1)
+        if self._pool:
+            self._pool.close()
+        for process in self._processes:
+            process.ask_to_end()
+        for process in self._processes:
+            process.wait()
 
     def death(self) -> str | None:
-        """How it ended, if it was ours to start and has."""
-        if self._process is None or (code := self._process.wait(0)) is None:
-            return None
-        self._reader.join(1)
-        how, said = ending("the server", code), self._last_error or self._last_line
-        return f"{how[:-1]}: {said}" if said and "killed" not in how else self.with_last_error(how)
+        """How it ended, if it was ours to start and has. One replica's end is that of all."""
+        return next(filter(None, (process.death() for process in self._processes)), None)
 
     def with_last_error(self, problem: str) -> str:
-        said = self._last_error
-        return f"{problem} The server's last error: {said}" if said else problem
-
-    def _copy(self, output: BinaryIO, log: BinaryIO) -> None:
-        with output, log:
-            while data := output.readline(2**16):
-                if self._is_ending and data == b"interrupted\n":
-                    continue  # It was, by us, and a reader would think that the job was.
-                line = self.redacted(data.decode(errors="replace"))
-                with suppress(OSError):  # A full disk must not block the server.
-                    log.write(line.encode())
-                line = re.sub(r"\x1b\[[0-9;]*m", "", line).strip()
-                # srun and the shell report only that a task has ended.
-                if line and not line.startswith(("srun: ", "slurmstepd")):
-                    self._last_line = printable(line[:600])
-                    if _ERROR_LINE.search(self._last_line):
-                        self._last_error = self._last_line.removeprefix("error: ")
+        spoke = next((process for process in self._processes if process.last_error), None)
+        return spoke.with_last_error(problem) if spoke else problem
 
 
 def _unescaped(text: str) -> str:
@@ -219,13 +241,3 @@ def _listens(url: str) -> bool:
     with suppress(OSError), socket.create_connection((parts.hostname, parts.port or 80), 1):
         return True
     return False
-
-
-def _open_log(path: Path | None) -> BinaryIO:
-    if path is None:
-        return os.fdopen(os.dup(2), "wb", buffering=0)
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        return path.open("ab", buffering=0)
-    except OSError as error:
-        raise cannot_write(path, error) from None

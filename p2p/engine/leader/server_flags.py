@@ -21,7 +21,7 @@ _REFUSED = {
     "grpc_port": "only HTTP is served",
     "uds": "use --host and --port",
     "lora_modules": "give it by its whole name",
-    "data_parallel_size": "start a server for each replica",
+    "data_parallel_size": "`p2p fleet` and `p2p batch run` start several replicas",
     "enable_fault_tolerance": "a ring recovers by itself",
     "allowed_origins": "give it by its whole name, on the command line",
     "model_tag": "give the model first, or with --model",

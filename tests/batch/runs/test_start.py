@@ -3,6 +3,8 @@
 import pytest
 import yaml
 
+from p2p.batch.runs import fixed, server_flags
+from p2p.batch.runs.folder import Run
 from p2p.deploy.fleet import config as fleet
 from p2p.errors import P2PError
 
@@ -16,11 +18,10 @@ NEEDS_VLLM = pytest.mark.slow
         ({}, "--tensor-parallel-size 4 does not divide this model's heads"),
         ({"engine_args": {"lora-modules": ["a=b"]}}, "takes no LoRA adapters"),
         ({"engine_args": {"tp": 3, "stages": 2}}, "needs 6 GPUs"),
-        pytest.param(
-            {"engine_args": {"data-parallel-size": 4}},
-            "--data-parallel-size cannot be used",
-            marks=NEEDS_VLLM,
-        ),
+        ({"engine_args": {"data-parallel-size": 8}}, "needs 8 GPUs, but the node has 4"),
+        ({"engine_args": {"dp": 2, "tp": 3}}, "needs 6 GPUs, at 3 for each replica"),
+        ({"engine_args": {"dp": 2}}, "--tensor-parallel-size 2 does not divide"),
+        ({"engine_args": {"dp": 2}, "num_nodes_per_inference_server": 2}, "shares out one node"),
         pytest.param(
             {"engine_args": {"tool_cal_parser": "x"}},
             "Did you mean --tool-call-parser?",
@@ -31,6 +32,16 @@ NEEDS_VLLM = pytest.mark.slow
 def test_validate_refuses_a_pipeline_that_could_not_start(project, smol, settings, message):
     made = project(api_base_url=None, model=str(smol), gres_per_node="gpu:4", **settings)
     assert message in made.refuses("validate")
+
+
+def test_replicas_are_accepted_where_they_fit_and_their_number_may_change(project, smol):
+    own = {"api_base_url": None, "model": str(smol), "engine_args": {"data_parallel_size": 4}}
+    assert "no GPU and 2 cores" in project(name="b", cpus_per_node=2, **own).refuses("validate")
+    made = project(gres_per_node="gpu:4", **own).created()
+    made.edit(engine_args={"dp": "auto", "tp": 1})
+    run = Run.open(made.run)
+    server_flags.check_start(run.config())
+    assert fixed.unchanged_rows(run, run.config())
 
 
 def test_submit_checks_an_edited_config_again(project, smol):

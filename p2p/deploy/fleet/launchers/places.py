@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 import msgspec
 
+from p2p.deploy.cluster.replica import on_node
 from p2p.deploy.fleet.config import Config
 from p2p.errors import P2PError
 from p2p.machine import devices
@@ -33,16 +34,10 @@ class Place(msgspec.Struct, frozen=True):
             command = ["env", f"CUDA_VISIBLE_DEVICES={','.join(self.gpus)}", *command]
         else:
             command = ["taskset", "--cpu-list", ",".join(map(str, self.cores)), *command]
-        return _on_node(self.node, command) if self.node else list(command)
+        return on_node(self.node, command) if self.node else list(command)
 
 
-def _on_node(node: str, command: Sequence[str]) -> list[str]:
-    """With all that the allocation has there, whatever else runs on it."""
-    step = ["--nodes=1", "--ntasks=1", f"--nodelist={node}", "--overlap", "--whole"]
-    return ["srun", *step, "--cpu-bind=none", "--export=ALL", "--", *command]
-
-
-def _here(node: str | None) -> Place:
+def here(node: str | None = None) -> Place:
     return Place(node, tuple(devices.visible_gpus()), tuple(sorted(os.sched_getaffinity(0))))
 
 
@@ -51,10 +46,10 @@ def survey() -> list[Place]:
     count = int(os.environ.get("SLURM_JOB_NUM_NODES") or 0)
     # The shell of salloc may be on a login node, whose devices are not the allocation's.
     if count == 0 or (count == 1 and "SLURMD_NODENAME" in os.environ):
-        return [_here(None)]
+        return [here()]
     names = _printed(["scontrol", "show", "hostnames"]).split()
     ask = [sys.executable, "-P", "-m", __name__]
-    return [msgspec.json.decode(_printed(_on_node(n, [*ask, n])), type=Place) for n in names]
+    return [msgspec.json.decode(_printed(on_node(n, [*ask, n])), type=Place) for n in names]
 
 
 def _printed(command: list[str]) -> str:
@@ -85,11 +80,11 @@ def share_out(nodes: Sequence[Place], config: Config) -> list[Place]:
             f"a replica needs {least} of one node's GPUs, so there is room for {sum(counts)}. "
             f"Lower {key}."
         )
-    shares = [_cut(node, count, most) for node, count in zip(nodes, counts, strict=True) if count]
+    shares = [cut(node, count, most) for node, count in zip(nodes, counts, strict=True) if count]
     return [place for row in itertools.zip_longest(*shares) for place in row if place]
 
 
-def _cut(node: Place, count: int, max_gpus: int | None) -> list[Place]:
+def cut(node: Place, count: int, max_gpus: int | None) -> list[Place]:
     if not node.gpus:
         return [Place(node.node, (), s.cores) for s in devices.share_out(count, [], node.cores)]
     each = min(len(node.gpus) // count, max_gpus or len(node.gpus))
@@ -97,4 +92,4 @@ def _cut(node: Place, count: int, max_gpus: int | None) -> list[Place]:
 
 
 if __name__ == "__main__":
-    print(msgspec.json.encode(_here(sys.argv[1])).decode())
+    print(msgspec.json.encode(here(sys.argv[1])).decode())
