@@ -33,6 +33,19 @@ class Held(P2PError):
         self.holder = holder
 
 
+def holder(path: Path) -> tuple[str, str] | None:
+    """The process id and the host of whoever has lately signed this lock. It disturbs nobody."""
+    with suppress(OSError, ValueError), _signature(path).open(errors="replace") as file:
+        if time.time() - os.fstat(file.fileno()).st_mtime < SILENT_BEATS * BEAT_S:
+            *_, process, _, host = file.read().split()
+            return process, host
+    return None
+
+
+def _signature(path: Path) -> Path:
+    return path.with_name(f"{path.name}.owner")
+
+
 class Lock:
     """Entering raises Held after `wait_s`, or OSError. It logs `waiting` if it has to wait.
 
@@ -42,7 +55,7 @@ class Lock:
 
     def __init__(self, path: Path, wait_s: float = 0, waiting: str = "") -> None:
         self._path, self._wait_s, self._waiting = path, wait_s, waiting
-        self._signature = path.with_name(f"{path.name}.owner")
+        self._signature = _signature(path)
         self._token = secrets.token_hex(8)
         self._kernel = "-"  # with flock: which kernel holds it
         self._left, self._signing = threading.Event(), threading.Lock()

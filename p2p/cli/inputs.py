@@ -58,6 +58,8 @@ def add_request_flags(parser: argparse.ArgumentParser) -> argparse._ArgumentGrou
     group = parser.add_argument_group("requests", SAMPLING.about)
     for name in ("chat", *SAMPLING.names):
         flags.add_flag(group, name)
+    about = "a system message for the rows that have none; it makes text a chat"
+    group.add_argument("--system", type=_as_utf8, metavar="TEXT", help=about)
     group.add_argument("--request-values", **_JSON, help="any others, as a row would give them")
     return group
 
@@ -86,6 +88,7 @@ def data_from(args: argparse.Namespace, path: str) -> Data:
         udf_file=Path(file).expanduser() if file else None,
         udf_name=name or None,
         udf_arguments=args.udf_kwargs or {},
+        system=args.system,
         server=None,
     )
 
@@ -99,7 +102,7 @@ def add_prompt_flags(group: argparse._ArgumentGroup) -> None:
 
 def given(args: argparse.Namespace) -> list[str]:
     """The names of the input flags on the command line."""
-    names = ("prompts", "prompt_file", "request_values", *_READING_FLAGS)
+    names = ("prompts", "prompt_file", "system", "request_values", *_READING_FLAGS)
     return [name for name in names if getattr(args, name) is not None]
 
 
@@ -119,7 +122,9 @@ def requests_from(
     if unused := [name for name in given(args) if name in _READING_FLAGS]:
         raise P2PError(f"--{unused[0].replace('_', '-')} needs --prompt-file.")
     if args.prompts is not None:
-        return Requests(requests_from_texts(args.prompts, chat=settings.chat)), sampling
+        requests = requests_from_texts(args.prompts, chat=settings.chat, system=args.system)
+        return Requests(requests), sampling
     log.info("no --prompts or --prompt-file: running an example")
     chat = settings.chat or settings.model == DEFAULT_MODEL
-    return Requests(requests_from_texts([EXAMPLE_PROMPT], chat=chat)), EXAMPLE_SAMPLING | sampling
+    requests = requests_from_texts([EXAMPLE_PROMPT], chat=chat, system=args.system)
+    return Requests(requests), EXAMPLE_SAMPLING | sampling

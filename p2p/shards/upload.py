@@ -4,7 +4,8 @@ import glob
 import logging
 import re
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
@@ -25,14 +26,12 @@ _COMMIT_MESSAGE = "Upload a shard for p2p-vllm"
 _FRONT_MATTER = re.compile(r"\s*---\s*\n(.*?)\n---[ \t]*\n?", re.DOTALL)
 
 
-def check_account(repos: Iterable[str]) -> None:
-    """Refuse an upload that is bound to fail."""
+def check_account(repos: Iterable[str], flag: str = "--remote-dir") -> None:
+    """Refuse an upload that is bound to fail. `flag` asked for it."""
     if constants.is_offline_mode():
-        raise P2PError("cannot upload while HF_HUB_OFFLINE is set. Unset it, or drop --remote-dir.")
+        raise P2PError(f"cannot upload while HF_HUB_OFFLINE is set. Unset it, or drop {flag}.")
     if not hf.get_token():
-        raise P2PError(
-            "uploading needs a token that may write. Set HF_TOKEN, or drop --remote-dir."
-        )
+        raise P2PError(f"uploading needs a token that may write. Set HF_TOKEN, or drop {flag}.")
     for position, repo in enumerate(repos):
         with hub_errors(repo):
             validate_repo_id(repo)
@@ -109,7 +108,7 @@ def _upload_card(path: Path, repo: str) -> None:
 
 
 def _upload_folder(folder: Path, files: Iterable[str], stale: list[str], repo: str) -> None:
-    try:
+    with transfer_errors(repo):
         hf.upload_folder(
             repo_id=repo,
             folder_path=folder,
@@ -117,6 +116,12 @@ def _upload_folder(folder: Path, files: Iterable[str], stale: list[str], repo: s
             delete_patterns=stale,
             commit_message=_COMMIT_MESSAGE,
         )
+
+
+@contextmanager
+def transfer_errors(repo: str) -> Iterator[None]:
+    try:
+        yield
     except (RuntimeError, ValueError) as error:
         # The client wraps a failed transfer in these.
         if isinstance(error, httpx2.HTTPError):

@@ -129,22 +129,23 @@ class Refusal(Exception):
 
 
 def is_large(path):
-    return path.endswith((".safetensors", ".bin"))
+    return path.endswith((".safetensors", ".bin", ".parquet"))
 
 
 class Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
 
-    NAME = r"([^/]+/[^/]+)"
+    NAME = r"((?:datasets/)?[^/]+/[^/]+)"  # A dataset is kept as datasets/OWNER/NAME.
+    API = "/api/(?:models/|(?=datasets/))" + NAME
     ROUTES = (
         ("GET", r"/api/whoami-v2", "whoami"),
         ("POST", r"/api/validate-yaml", "validate_card"),
         ("POST", r"/api/repos/create", "create"),
-        ("GET", rf"/api/models/{NAME}(?:/revision/([^/]+))?", "info"),
-        ("GET", rf"/api/models/{NAME}/tree/([^/]+)", "tree"),
-        ("POST", rf"/api/models/{NAME}/preupload/([^/]+)", "preupload"),
-        ("POST", rf"/api/models/{NAME}/commit/([^/]+)", "commit"),
+        ("GET", rf"{API}(?:/revision/([^/]+))?", "info"),
+        ("GET", rf"{API}/tree/([^/]+)", "tree"),
+        ("POST", rf"{API}/preupload/([^/]+)", "preupload"),
+        ("POST", rf"{API}/commit/([^/]+)", "commit"),
         ("POST", rf"/{NAME}\.git/info/lfs/objects/batch", "batch"),
         ("PUT", r"/blobs/([0-9a-f]{64})", "receive"),
         ("GET HEAD", r"/blobs/([0-9a-f]{64})", "storage"),
@@ -227,6 +228,7 @@ class Handler(BaseHTTPRequestHandler):
         self.require_token()
         asked = json.loads(self.body)
         name = f"{asked['organization']}/{asked['name']}"
+        name = f"datasets/{name}" if asked.get("type") == "dataset" else name
         existed = name in self.hub.repos
         if not existed:
             self.hub.repos[name] = Repo(private=asked.get("visibility") == "private")

@@ -78,6 +78,7 @@ class Config(Resources):
     id_column_name: Line | None = None
     input_column_name: Line | None = None
     api_type: Api | None = None
+    system: str | None = None
     apply_udf: Line | None = None
     apply_udf_kwargs: Annotated[Values, arguments(has_switches=False)]
     udf_file: Line = UDF_FILE
@@ -136,6 +137,7 @@ class Config(Resources):
             id_column=self.id_column_name,
             input_column=self.input_column_name,
             api=self.api_type,
+            system=self.system,
             udf_file=self.path(self.udf_file) if self.apply_udf else None,
             udf_name=self.apply_udf,
             udf_arguments=self.apply_udf_kwargs,

@@ -47,7 +47,8 @@ dataset_kwargs:  # for the loader
   # split: train
 id_column_name:  # such as id
 input_column_name:  # such as prompt or messages
-api_type:  # chat-completion or completion; told from each row by default
+api_type:  # chat-completion, completion or embedding; told from each row by default
+system:  # a system message for the rows that have none
 apply_udf:  # a function in udf_file that takes a row and returns it
 apply_udf_kwargs:
 udf_file: udf.py

@@ -7,8 +7,8 @@ COMMANDS = {
     "validate": "check a config and its data, and print samples",
     "create": "make a run folder from a config",
     "submit": "submit the parts that are not queued, running or done",
-    "status": "show how a run is going",
+    "status": "show how a run or a worker is going",
     "cancel": "stop a run's jobs",
-    "export": "join the responses to their input rows",
+    "export": "write the answers beside their input rows, as a file or a Hub dataset",
     "part": "work on one part of a run; its job script calls this",
 }

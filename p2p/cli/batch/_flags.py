@@ -19,8 +19,8 @@ def add_config(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--config", "-c", type=path, required=True, metavar="FILE", help=about)
 
 
-def add_run_dir(parser: argparse.ArgumentParser) -> None:
-    about = "the folder that `p2p batch create` made"
+def add_run_dir(parser: argparse.ArgumentParser, or_output: bool = False) -> None:
+    about = "the folder that `p2p batch create` made" + ", or `p2p batch run`" * or_output
     parser.add_argument("--run-dir", type=path, required=True, metavar="RUN", help=about)
 
 

@@ -13,6 +13,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, get_args
 
+from p2p.batch import output
 from p2p.batch.job import Job, Limits, Server, Tracking
 from p2p.batch.progress import Progress
 from p2p.batch.worker import allocation
@@ -167,7 +168,7 @@ def _data(args: argparse.Namespace, layout: Layout) -> Data:
     values = (args.request_values or {}) | flagged
     unseeded = (args.request_values or {}) | {k: v for k, v in flagged.items() if k != "seed"}
     # With --replicate, each worker makes its requests' seeds from it.
-    if args.replicate or (values != unseeded and _began_with(layout, unseeded)):
+    if args.replicate or (values != unseeded and _began_with(layout, unseeded, seed)):
         values = unseeded
     return replace(
         inputs.data_from(args, args.input),
@@ -180,11 +181,13 @@ def _data(args: argparse.Namespace, layout: Layout) -> Data:
     )
 
 
-def _began_with(layout: Layout, unseeded: dict[str, Any]) -> bool:
+def _began_with(layout: Layout, unseeded: dict[str, Any], seed: int) -> bool:
     """Older folders were begun by a --seed that stayed out of their requests."""
     began = manifest.read(layout)
     if began is None or began.facts.get("request values") != digest(unseeded):
         return False
+    if (kept := output.recall(layout)) and kept[0].sample_seed != seed:
+        return False  # The seed is new, and is refused like any other change.
     log.warning("the requests in %s began without --seed, and go on so.", layout.folder)
     return True
 

@@ -1,4 +1,4 @@
-"""`p2p batch status`: show how a run is going."""
+"""`p2p batch status`: show how a batch is going."""
 
 import argparse
 import sys
@@ -6,9 +6,9 @@ import time
 
 import msgspec
 
-from p2p.batch.runs import report
-from p2p.batch.runs.folder import Run
-from p2p.batch.runs.summary import look
+from p2p.batch.folders import open_batch
+from p2p.batch.status import report
+from p2p.batch.status.summary import look
 from p2p.cli.batch import _flags
 from p2p.data.escaping import json_line
 
@@ -17,7 +17,7 @@ _CLEAR = "\x1b[H\x1b[2J"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    _flags.add_run_dir(parser)
+    _flags.add_run_dir(parser, or_output=True)
     add = parser.add_argument
     add("--detailed", action="store_true", help="a line for each part")
     add("--shards", "--parts", type=int, nargs="+", default=[], metavar="N", help="only these")
@@ -34,16 +34,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    watched = Run.open(args.run_dir)
     while True:
+        watched = open_batch(args.run_dir)  # anew, since a worker may have only just begun
         status = look(watched, args.shards)
         if args.json:
             print(json_line(msgspec.to_builtins(status)), flush=True)
         else:
             start = _CLEAR if args.watch and sys.stdout.isatty() else ""
-            print(start + report.as_text(status, args.detailed or bool(args.shards)), flush=True)
+            text = report.as_text(status, watched.is_run, args.detailed or bool(args.shards))
+            print(start + text, flush=True)
         if args.plot:
-            from p2p.batch.runs.plot import draw  # matplotlib is slow to import
+            from p2p.batch.status.plot import draw  # matplotlib is slow to import
 
             draw(watched, status, args.plot)
         if not (args.watch and (status.has_jobs or "unknown" in status.states)):

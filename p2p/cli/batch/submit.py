@@ -3,8 +3,8 @@
 import argparse
 
 from p2p.batch.runs.folder import Run
-from p2p.batch.runs.report import ranges
 from p2p.batch.runs.submit import submit
+from p2p.batch.status.report import ranges
 from p2p.cli.batch import _flags
 
 
@@ -17,6 +17,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     outcome = submit(Run.open(args.run_dir), args.limit, args.retry_failed)
+    if outcome.new or outcome.changed or outcome.set_aside:
+        print(
+            f"The input has {outcome.new:,} new and {outcome.changed:,} changed rows to answer. "
+            f"{outcome.set_aside:,} results that it no longer asks for were set aside."
+        )
     if outcome.jobs:
         ids = ranges([int(job) for job in outcome.jobs.values()])
         print(f"Submitted part {ranges(list(outcome.jobs))} as job {ids}.")

@@ -2,12 +2,15 @@
 
 import datetime
 import json
+import shutil
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import yaml
 
-from p2p.batch.runs import tables
+from p2p.batch.export import export
+from tests.support.ranks import ROOT
 
 
 @pytest.mark.parametrize("stored", ["parquet", "jsonl"])
@@ -35,7 +38,7 @@ def test_responses_join_their_rows_in_the_inputs_order(project, stored):
 
 
 def test_one_schema_holds_whatever_the_first_rows_lack(project, monkeypatch):
-    monkeypatch.setattr(tables, "_BATCH_ROWS", 2)
+    monkeypatch.setattr(export, "_INPUT_BYTES", 1)
     early = {"prompt": "[status 400]", "score": None, "size": 1, "mixed": 1, "meta": {}, "none": {}}
     late = {"prompt": "x", "score": 0.5, "size": 1.5, "mixed": "one", "meta": {"a": [1]}}
     late |= {"response": "mine", "input_response": "also mine", "huge": 10**30}
@@ -66,12 +69,31 @@ def test_a_tables_times_and_bytes_are_kept(project):
     assert made.exported()[0]["at"] == "2020-01-02T03:04:00"
 
 
-def test_export_spoils_neither_input_nor_results_and_joins_no_other_input(project):
+def test_export_spoils_neither_input_nor_results_and_gives_no_stale_answer(project):
     made = project().created()
     assert "6 rows are unfinished" in made.does("export")
     assert "lies in the input" in made.refuses("export", "--output", made.data)
     assert "among the run's results" in made.refuses("export", "-o", made.run / "results/a.parquet")
     assert "--format" in made.refuses("export", "--output", made.folder / "a.csv")
-    made.data.write_text(made.data.read_text().replace("question", "other"))
-    assert "the input changed" in made.refuses("export")
-    assert not [*made.run.glob(".*.tmp"), *made.run.glob(".*.sqlite")]
+    assert "Leave out the input flags" in made.refuses("export", "--input", made.data)
+    made.work()
+    made.data.write_text(made.data.read_text().replace("question 1", "other"))
+    assert [row["id"] for row in made.exported()] == ["r0", "r2", "r3", "r4", "r5"]
+    assert made.status()["succeeded"] == 5 and made.parts() != ["done"]
+    assert not [*made.run.glob(".*.tmp")]
+
+
+def test_the_example_of_several_turns_runs_from_its_config(project, server):
+    made = project()
+    example = ROOT / "examples/batch/judge"
+    shutil.copytree(example, made.folder, dirs_exist_ok=True)
+    config = yaml.safe_load((example / "config.yaml").read_text())
+    config |= {"engine_args": None, "api_base_url": server.base_url}
+    made.config.write_text(yaml.safe_dump(config))
+    made.created().work()
+    outputs = [row["function_output"] for row in made.exported()]
+    assert (
+        outputs
+        == [{"answer": "echo: That is wrong. Try again.", "accepted": False, "tries": 3}] * 4
+    )
+    assert {body["messages"][0]["content"] for body in server.seen} == {config["system"]}

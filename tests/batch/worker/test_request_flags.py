@@ -12,11 +12,11 @@ from tests.batch.worker.rig import numbered
 def test_the_same_flags_ask_a_server_and_the_engine_for_the_same(rig):
     rig.write(["Hi"])
     flags = ["--n", "2", "--top-k", "5", "--seed", "7", "--stop", "\n", "1", "--min-p", "0.1"]
-    flags += ["--max-tokens", "9", "--presence-penalty", "-1", "--chat"]
+    flags += ["--max-tokens", "9", "--presence-penalty", "-1", "--system", "Be kind"]
     flags += ["--request-values", '{"top_k": 1, "ignore_eos": true}']
     values = {"n": 2, "top_k": 5, "seed": 7, "stop": ["\n", "1"], "min_p": 0.1, "max_tokens": 9}
     values |= {"presence_penalty": -1, "ignore_eos": True}
-    messages = [{"role": "user", "content": "Hi"}]
+    messages = [{"role": "system", "content": "Be kind"}, {"role": "user", "content": "Hi"}]
 
     rig.batch(*flags, "--return-token-ids", "-o", "short")
     assert rig.server.seen == [
@@ -72,6 +72,14 @@ def test_replicas_make_their_own_seeds_of_it(rig):
 def test_a_folder_whose_seed_stayed_out_of_its_requests_goes_on_so(rig):
     rig.write(["[flaky 1] once", *numbered(2)])
     rig.batch("--num-samples", 3, "--sample-seed", 3, "--max-retries", 0)
+    added = ["--num-samples", 3, "--sample-seed", 3, "--seed", 4]
+    assert "the request values changed" in rig.batch(*added, code=1)
     rig.batch("--num-samples", 3, "--seed", 3, "--retry-failed")
     assert "began without --seed" in rig.log and "3 rows succeeded" in rig.log
     assert [body.get("seed") for body in rig.server.seen if "once" in body["prompt"]] == [None] * 2
+
+
+def test_chat_makes_a_message_of_text(rig):
+    rig.write(["Hi"])
+    rig.batch("--chat")
+    assert rig.server.seen == [{"model": "m", "messages": [{"role": "user", "content": "Hi"}]}]

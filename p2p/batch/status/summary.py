@@ -1,16 +1,20 @@
-"""How a run is going, from its progress files and SLURM's queue. It reads no result."""
+"""How a batch is going, from its progress files and its workers.
+
+It reads the input, and perhaps results, only if the input was touched since the parts counted.
+"""
 
 from collections import Counter
 from collections.abc import Sequence
+from pathlib import Path
 from statistics import fmean
 from typing import Literal
 
 import msgspec
 
+from p2p.batch.folders import Batch, Size, Worker
 from p2p.batch.progress import Cause, Progress
-from p2p.batch.runs import jobs
-from p2p.batch.runs.config import Config
-from p2p.batch.runs.folder import Run, Setbacks
+from p2p.batch.runs.folder import Setbacks
+from p2p.data.folders import files_under, matches
 from p2p.deploy.cluster.slurm import SlurmError
 from p2p.errors import P2PError
 
@@ -69,35 +73,40 @@ class Status(Counts):
         return any(part.job for part in self.parts)
 
 
-def look(run: Run, only: Sequence[int] = ()) -> Status:
-    for number in only:
-        run.check_part(number)
-    warnings = []
+def look(batch: Batch, only: Sequence[int] = ()) -> Status:
+    for number in set(only) - set(batch.parts):
+        raise P2PError(f"this run has parts 0 to {batch.parts[-1]}, and no part {number}.")
+    numbers, warnings = sorted(set(only)) or batch.parts, []
     try:
-        queue = {each.part: each for each in jobs.live(run)}
+        queue = batch.workers()
     except SlurmError as error:
         queue = None
         warnings.append(f"the queue is unknown, so this shows only what parts last wrote. {error}")
+    size = None
+    recounted: dict[int, Progress | None] = {}
+    sizes: Sequence[int | None] = [batch.rows(number) for number in batch.parts]
     try:
-        config = run.config()
+        size = batch.size()
+        if None in sizes or _is_touched(batch):
+            sizes, recounted = _recount(batch, numbers)
     except P2PError as error:
-        config = None
         warnings.append(str(error))
 
     parts, written = [], []
-    for number in sorted(set(only)) or run.parts:
+    for number in numbers:
         try:
-            progress, setbacks = run.progress(number), run.setbacks(number)
+            progress = recounted.get(number) or batch.progress(number)
+            setbacks = batch.setbacks(number)
         except P2PError as error:
             progress, setbacks = None, Setbacks(count=1, cause=str(error))
-        parts.append(_part(run, number, progress, setbacks, queue))
+        parts.append(_part(number, sizes[number] or 0, progress, setbacks, queue))
         written += [progress] if progress else []
 
-    seconds_left, gpu_hours_left = _left(parts, written, config) if config else (None, None)
+    seconds_left, gpu_hours_left = _left(parts, written, size) if size else (None, None)
     return Status(
         **{name: sum(getattr(part, name) for part in parts) for name in Counts.__struct_fields__},
         version=VERSION,
-        run=str(run.folder),
+        run=str(batch.folder),
         states=dict(Counter(part.state for part in parts)),
         causes=_causes(written),
         seconds_left=seconds_left,
@@ -107,12 +116,35 @@ def look(run: Run, only: Sequence[int] = ()) -> Status:
     )
 
 
+def _is_touched(batch: Batch) -> bool:
+    """Whether the input may have changed since it was scanned, or since some part last counted."""
+    if (source := batch.input()) is None:
+        return False
+    try:
+        found = [source] if source.exists() else matches(source)[1]
+        found += files_under(source) if source.is_dir() else []
+        # A file that is removed shows only in its folder.
+        found += {each.parent for each in found if each != source}
+        counted = filter(Path.exists, [batch.scan_file, *map(batch.progress_file, batch.parts)])
+        since = min((each.stat().st_mtime_ns for each in counted), default=0)
+        return not found or any(each.stat().st_ctime_ns >= since for each in found)
+    except OSError:
+        return True
+
+
+def _recount(batch: Batch, numbers: Sequence[int]) -> tuple[list[int], dict[int, Progress | None]]:
+    from p2p.batch.standing import progress_now
+
+    with batch.current() as (ledger, jobs):
+        return ledger.sizes(), {number: progress_now(jobs[number], ledger) for number in numbers}
+
+
 def _part(
-    run: Run,
     number: int,
+    rows: int,
     progress: Progress | None,
     setbacks: Setbacks,
-    queue: dict[int, jobs.Live] | None,
+    queue: dict[int, Worker] | None,
 ) -> Part:
     live = queue.get(number) if queue else None
     state = _state(progress, setbacks, live, is_queue_known=queue is not None)
@@ -121,11 +153,11 @@ def _part(
     return Part(
         part=number,
         state=state,
-        job=live.job.id if live else None,
-        where=live.job.reason if live else None,
+        job=live.id if live else None,
+        where=live.where if live else None,
         setbacks=setbacks.count,
         error=setbacks.cause,
-        rows=run.record.rows[number],
+        rows=rows,
         succeeded=progress.succeeded,
         failed=progress.failed,
         cut_off=progress.cut_off,
@@ -137,12 +169,12 @@ def _part(
 
 
 def _state(
-    progress: Progress | None, setbacks: Setbacks, live: jobs.Live | None, is_queue_known: bool
+    progress: Progress | None, setbacks: Setbacks, live: Worker | None, is_queue_known: bool
 ) -> State:
     written = progress.state if progress else None
-    if live and live.job.state == "RUNNING":
+    if live and live.state == "running":
         return written if written in ("running", "done") else "starting"
-    if live and not live.is_ending:
+    if live and live.state == "queued":
         return "queued"
     if written == "done":
         return "done"
@@ -167,7 +199,7 @@ def _causes(written: list[Progress]) -> dict[str, Cause]:
 
 
 def _left(
-    parts: list[Part], written: list[Progress], config: Config
+    parts: list[Part], written: list[Progress], size: Size
 ) -> tuple[float | None, float | None]:
     """Seconds and GPU-hours, at the present pace of a replica or else at its pace so far."""
     open_parts = [part for part in parts if part.state != "done"]
@@ -187,6 +219,5 @@ def _left(
         + (0 if part.state == "running" else start_s)
         for part in open_parts
     ]
-    gpus = config.gpus_per_node * config.num_nodes_per_inference_server
-    seconds = max(sum(needs) / config.num_inference_servers, *needs)
-    return seconds, sum(needs) * gpus / 3600 if gpus else None
+    seconds = max(sum(needs) / size.replicas, *needs)
+    return seconds, sum(needs) * size.gpus / 3600 if size.gpus else None

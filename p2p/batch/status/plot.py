@@ -1,4 +1,4 @@
-"""A run's status as a picture."""
+"""A batch's status as a picture."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -8,19 +8,19 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
-from p2p.batch.runs.folder import Run
-from p2p.batch.runs.summary import Status
+from p2p.batch.folders import Batch
+from p2p.batch.status.summary import Status
 from p2p.errors import P2PError
 
 _POINTS = 120
 _BLUE, _GREY, _RED = "#1f6fb2", "#d5d9dd", "#c8553d"
 
 
-def draw(run: Run, status: Status, path: Path) -> None:
+def draw(batch: Batch, status: Status, path: Path) -> None:
     figure = Figure(figsize=(9, 7.5), layout="constrained")
-    figure.suptitle(run.folder.name, parse_math=False)
+    figure.suptitle(batch.folder.name, parse_math=False)
     rows, speed, parts = figure.subplots(3)
-    _over_time(rows, speed, _histories(run, status), status.rows)
+    _over_time(rows, speed, _histories(batch, status), status.rows)
     _by_part(parts, status)
     for axes, title in (
         (rows, "Rows finished"),
@@ -39,11 +39,11 @@ def draw(run: Run, status: Status, path: Path) -> None:
         raise P2PError(f"cannot draw {path}. End its name with .png, .svg or .pdf.") from None
 
 
-def _histories(run: Run, status: Status) -> list[np.ndarray]:
+def _histories(batch: Batch, status: Status) -> list[np.ndarray]:
     histories = []
     for part in status.parts:
         with suppress(P2PError):  # the status names the file
-            if (progress := run.progress(part.part)) and progress.history:
+            if (progress := batch.progress(part.part)) and progress.history:
                 histories.append(np.array(progress.history, float))
     return histories
 

@@ -1,10 +1,10 @@
-"""A run's status as text."""
+"""A batch's status as text."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import get_args
 
-from p2p.batch.runs.summary import Counts, Part, State, Status
+from p2p.batch.status.summary import Counts, Part, State, Status
 from p2p.data.escaping import printable
 
 _MAX_CAUSES = 10
@@ -12,11 +12,12 @@ _MAX_RANGES = 8
 _MAX_TEXT = 400
 
 
-def as_text(status: Status, detailed: bool = False) -> str:
+def as_text(status: Status, is_run: bool, detailed: bool) -> str:
     lines = [f"{label:<10}{text}" for label, text in _summary(status)]
-    for section in (_failures(status), _setbacks(status), _table(status.parts) if detailed else []):
+    table = _table(status.parts) if detailed else []
+    for section in (_failures(status), _setbacks(status, is_run), table):
         lines += ["", *section] if section else []
-    if advice := _advice(status):
+    if advice := _advice(status, is_run):
         lines += ["", advice]
     return printable("\n".join(lines))
 
@@ -63,13 +64,14 @@ def _failures(status: Status) -> list[str]:
     return lines and ["Failed rows:", *lines]
 
 
-def _setbacks(status: Status) -> list[str]:
+def _setbacks(status: Status, is_run: bool) -> list[str]:
     by_error = defaultdict(list)
     for part in status.parts:
         if part.error:
             by_error[_short(part.error)].append(part.part)
     lines = [f"  part {ranges(parts)}: {error}" for error, parts in by_error.items()]
-    return lines and [f"Jobs that ended badly (see {status.run}/logs):", *lines[:_MAX_CAUSES]]
+    logs = f" (see {status.run}/logs)" if is_run else ""
+    return lines and [f"Jobs that ended badly{logs}:", *lines[:_MAX_CAUSES]]
 
 
 def _table(parts: list[Part]) -> list[str]:
@@ -90,11 +92,12 @@ def _table(parts: list[Part]) -> list[str]:
     ]
 
 
-def _advice(status: Status) -> str | None:
+def _advice(status: Status, is_run: bool) -> str | None:
+    command = "p2p batch submit" if is_run else "p2p batch run"
     if idle := [p.part for p in status.parts if not p.job and p.state not in ("done", "unknown")]:
-        return f"No job for part {ranges(idle)}: run `p2p batch submit`."
+        return f"No job for part {ranges(idle)}: run `{command}`."
     if status.failed and status.states.keys() == {"done"}:
-        return "`p2p batch submit --retry-failed` tries the failed rows again."
+        return f"`{command} --retry-failed` tries the failed rows again."
     return None
 
 

@@ -1,0 +1,1 @@
+"""A batch's current answers as one table, in the input's order and in bounded memory."""

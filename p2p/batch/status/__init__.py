@@ -1,0 +1,1 @@
+"""How a batch is going: as figures, as text and as a picture."""
