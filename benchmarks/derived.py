@@ -1,6 +1,7 @@
-"""What is made from a whole model to be measured: a 4-bit copy, and random LoRA adapters.
+"""What is made from a whole model to be measured: a 4-bit copy, random LoRA adapters, and a tiny
+mixture of experts with its tokenizer.
 
-`python -m benchmarks.derived four-bit|adapter MODEL FOLDER [SEED]`
+`python -m benchmarks.derived four-bit|adapter|experts MODEL FOLDER [SEED]`
 """
 
 import json
@@ -8,6 +9,7 @@ import shutil
 import sys
 from collections.abc import Collection
 from pathlib import Path
+from typing import Any
 
 import torch
 from compressed_tensors.compressors import pack_to_int32
@@ -68,9 +70,28 @@ def adapter(
     return added
 
 
+def experts(model: Path, folder: Path, seed: int) -> None:
+    """Random, so its routers often nearly tie. A seed above 0 moves each weight by a twentieth."""
+    from transformers import AutoModelForCausalLM, AutoTokenizer, Qwen3MoeConfig
+
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    sizes: dict[str, Any] = {"vocab_size": len(tokenizer), "hidden_size": 256, "head_dim": 32}
+    sizes |= {"num_hidden_layers": 8, "num_attention_heads": 8, "num_key_value_heads": 2}
+    sizes |= {"num_experts": 16, "num_experts_per_tok": 2, "moe_intermediate_size": 128}
+    made = AutoModelForCausalLM.from_config(Qwen3MoeConfig(**sizes, norm_topk_prob=True))
+    first, tuning = (torch.Generator().manual_seed(each) for each in (0, seed))
+    for weight in (each.data for each in made.parameters() if each.dim() > 1):
+        weight.normal_(std=weight.shape[-1] ** -0.5, generator=first)
+        weight += torch.randn(weight.shape, generator=tuning) * weight.std() * bool(seed) / 20
+    made.bfloat16().save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+
+
 if __name__ == "__main__":
     kind, source, target, *seed = sys.argv[1:]
     if kind == "adapter":
         adapter(Path(source), Path(target), int(*seed))
+    elif kind == "experts":
+        experts(Path(source), Path(target), int(*seed))
     else:
         four_bit(Path(source), Path(target))

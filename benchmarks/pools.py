@@ -49,13 +49,19 @@ class Pool:
         self._names = (f"m{number}" for number in itertools.count(1))
 
     def run(
-        self, name: str, host: int, words: Sequence[object], core: int | None = None
+        self,
+        name: str,
+        host: int,
+        words: Sequence[object],
+        core: int | None = None,
+        threads: int = 1,
+        program: Sequence[str] = ("p2p",),
     ) -> Process:
         home = self.folder / name
         own = [f"XDG_STATE_HOME={home}", f"CACHE_DIR={home}", f"P2P_NAME={name}", "IROH_RELAY=off"]
         pinned = [] if core is None else ["taskset", "-c", core]
-        python = [sys.executable, "-m", "p2p"]
-        prefix = [*self.network.prefix(host), *pinned, "env", "OMP_NUM_THREADS=1", *own]
+        python = [sys.executable, "-m", *program]
+        prefix = [*self.network.prefix(host), *pinned, "env", f"OMP_NUM_THREADS={threads}", *own]
         return Process(name, [*prefix, *python, *words])
 
     def lead(self, *words: object, core: int | None = None) -> Process:
@@ -70,10 +76,10 @@ class Pool:
         self.leader.said("p2p join")
         return self.leader
 
-    def join(self, memory: float, *flags: object, core: int | None = None) -> str:
+    def join(self, memory: float, *flags: object, **options: Any) -> str:
         name, invitation = next(self._names), self.folder / "invite"
         words = ["join", "--invite-file", invitation, "--memory", memory, *flags]
-        self.members[name] = self.run(name, next(self._hosts), words, core)
+        self.members[name] = self.run(name, next(self._hosts), words, **options)
         return name
 
     def status(self) -> PoolStatus:

@@ -14,6 +14,7 @@ from p2p.errors import P2PError
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 SYSTEM_FIXTURES = {"slurm", "driver", "browser"}
 FOLDERS = pytest.StashKey[dict]()
 
@@ -29,7 +30,7 @@ def pytest_configure(config):
             config.stash[FOLDERS] = {k: Path(v) for k, v in config.workerinput["models"].items()}
             isolate_thread()  # so that two workers may use the same port
             return
-        config.stash[FOLDERS] = {name: fetch_model(name) for name in (SMOL, GPT2)}
+        config.stash[FOLDERS] = {name: fetch_model(name) for name in (SMOL, GPT2, MINILM)}
         isolate()
         if hub := sys.modules.get("huggingface_hub.constants"):
             hub.HF_HUB_OFFLINE = True
@@ -81,13 +82,13 @@ def gpt2(pytestconfig):
 
 
 @pytest.fixture(scope="session")
-def model(tmp_path_factory, smol, gpt2):
+def model(tmp_path_factory, pytestconfig, smol, gpt2):
     """The folder of a real model, or of a tiny random one, by name."""
     from tests.support import checkpoints
 
     @functools.cache
     def folder(kind):
-        real = {"smol": smol, "gpt2": gpt2}
+        real = {"smol": smol, "gpt2": gpt2, "minilm": pytestconfig.stash[FOLDERS][MINILM]}
         return real.get(kind) or checkpoints.build(kind, tmp_path_factory.mktemp(kind))
 
     return folder

@@ -21,7 +21,7 @@ from p2p.engine.failures import explained
 from p2p.engine.leader import watchdog
 from p2p.engine.leader.context import Leader
 from p2p.engine.leader.ring import Ring
-from p2p.engine.stage.main import SeatFor, run_worker
+from p2p.engine.worker_main import SeatFor, run_worker
 from p2p.errors import P2PError
 from p2p.machine import devices, toolchain
 from p2p.node import exits, pipe

@@ -24,6 +24,15 @@ def wake_promptly() -> None:
         ctypes.CDLL(None).syscall(ctypes.c_long(number), ctypes.c_long(0), attributes, 0)
 
 
+def give_way() -> None:
+    """This process and its forks get the CPU last, and are the first to go if memory runs out."""
+    os.nice(19)
+    # Linux may share the CPU between sessions first, where a process's own priority does not count.
+    for name, value in (("autogroup", "19"), ("oom_score_adj", "1000")):
+        with suppress(OSError):
+            Path("/proc/self", name).write_text(value)
+
+
 def only_when_idle(name: str) -> None:
     """This process's threads of that name no longer interrupt any other."""
     for thread in Path("/proc/self/task").iterdir():

@@ -19,7 +19,7 @@ from p2p.node.pipe import NodePipe
 from p2p.node.worker import Worker
 from p2p.protocol import messages
 from p2p.protocol.actions import SCHEDULER, Action, Exit, Say, Send
-from p2p.protocol.messages import Abort, Message, ProtocolError
+from p2p.protocol.messages import Abort, Header, Message, ProtocolError
 from p2p.protocol.state import Routing
 from p2p.protocol.wire import MAX_NAME_CHARS
 from p2p.transport.link import LinkStatus
@@ -71,13 +71,19 @@ class Node(ABC):
         try:
             header = messages.header_of(frame)
             if header.kind not in messages.ROUTED:
-                return self._do(state.receive(sender, messages.decode(frame)))
+                return self._receive(sender, messages.decode(frame))
             target = state.route(state.me if sender == SCHEDULER else sender, header)
+            self._pass(sender, header, frame, target)
         except ProtocolError as error:
-            return self._do(state.garbled(sender, str(error)))
-        if isinstance(target, str):
-            self._send(target, [frame])
-        elif target is not None and (worker := self._workers.get(target)):
+            self._do(state.garbled(sender, str(error)))
+
+    def _receive(self, sender: str, message: Message) -> None:
+        self._do(self._state.receive(sender, message))
+
+    def _pass(self, sender: str, header: Header, frame: memoryview, to: str | int | None) -> None:
+        if isinstance(to, str):
+            self._send(to, [frame])
+        elif to is not None and (worker := self._workers.get(to)):
             worker.give(frame, time.perf_counter())
         else:
             self._dropped()

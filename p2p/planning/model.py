@@ -68,6 +68,10 @@ class Model:
         return inner + sum(part.count for part in self.outside_layers(True, True))
 
     @property
+    def has_experts(self) -> bool:
+        return any(value for key, value in self.config.text.items() if _OF_EXPERTS.search(key))
+
+    @property
     def needs_a_gpu(self) -> bool:
         return what_needs_a_gpu(self.config.whole) is not None
 

@@ -1,5 +1,6 @@
 """How many bytes each of a checkpoint's weights takes, as its config states it."""
 
+import json
 import re
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -47,6 +48,14 @@ def stated_precision(config: Config) -> Precision | None:
         return Precision(*_format(stated), _unquantized(stated)) if stated else Precision()
     except (LookupError, TypeError, ValueError, AttributeError, OverflowError):
         return None
+
+
+def activation_bits(config: Config) -> int:
+    """The fewest to which a GPU may round what it multiplies with these weights."""
+    stated = json.dumps(quantization(config) or {}).lower()
+    if re.search(r'nvfp4|"input_activations": \{[^}]*"num_bits": 4', stated):
+        return 4
+    return 8 if re.search(r'fp[48]|"input_activations": \{', stated) else 16
 
 
 def packed_bits(config: Config, part: Part) -> int:

@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-from p2p.protocol.messages import Message
+from p2p.protocol.audit_messages import Case
+from p2p.protocol.messages import Message, Plan
 
 SCHEDULER = "scheduler"  # stands where a node's id would, for the process beside the leader
 
@@ -31,6 +32,19 @@ class Heed(NamedTuple):
     message: Message
 
 
+class Judge(NamedTuple):
+    """In a pool: have the auditor check these requests."""
+
+    plan: Plan
+    cases: list[Case]
+
+
+class Expel(NamedTuple):
+    """In a pool: put this member out for good."""
+
+    node: str
+
+
 class Say(NamedTuple):
     text: str
     is_warning: bool
@@ -40,4 +54,4 @@ class Exit(NamedTuple):
     failure: str | None
 
 
-Action = Send | Load | Seek | Heed | Say | Exit
+Action = Send | Load | Seek | Heed | Judge | Expel | Say | Exit

@@ -11,12 +11,13 @@ from typing import Annotated, Any, Literal, NamedTuple, get_args
 import msgspec
 
 from p2p.errors import FatalError, P2PError
+from p2p.protocol.audit_messages import AuditMessage
 from p2p.protocol.pool_messages import Hold, PoolMessage
 from p2p.protocol.speculation import MAX_DRAFT_TOKENS
 from p2p.protocol.stamps import Bytes, StageTime
 from p2p.protocol.wire import Count, Epoch, Name, Seconds, Wire
 
-PROTOCOL_VERSION = 8
+PROTOCOL_VERSION = 9
 
 Scalar = bool | int | float | str | list[str] | None
 BlockIds = tuple[list[Count], ...]  # a list for each KV cache group
@@ -110,10 +111,14 @@ class Plan(Wire, tag=2):
 
     epoch: Epoch
     stages: tuple[Stage, ...]
+    kept_tokens: Count = 0  # see evidence.kept_tokens. With none, it is not audited
 
     @property
     def split(self) -> tuple[int, ...]:
         return tuple(stage.layers for stage in self.stages)
+
+
+Errand = Literal["measuring", "auditing"]
 
 
 class Assignment(Wire, tag=3):
@@ -127,6 +132,7 @@ class Assignment(Wire, tag=3):
     hold: Hold | None = None
     settings: dict[str, Any] = msgspec.field(default_factory=dict)  # that differ from its node's
     has_draft_head: bool = False  # for the scheduler: the last stage's
+    errand: Errand | None = None  # for a pool's worker that holds no layers
 
 
 class Setup(Wire):
@@ -221,6 +227,9 @@ class Step(Wire, tag=6):
     anchors: dict[str, Anchor] = msgspec.field(default_factory=dict)
     is_window: bool = False  # of one request's tree, others of which may be in flight
     sealed: bytes = b""  # its text, for the last stage alone
+    # In a pool that audits: the leader's signature on the schedule, and the sender's on the rows.
+    vouched: bytes = b""
+    signed: bytes = b""
 
 
 class Logprobs(Wire):
@@ -303,7 +312,7 @@ class Pardon(Wire, tag=14):
 
 Routed = Call | Reply | Step | Result | Drafted | Report
 Control = Hello | Plan | Assignment | Finish | Abort | Ready | Done | Refusal | Pardon
-Message = Routed | Control | PoolMessage
+Message = Routed | Control | PoolMessage | AuditMessage
 ROUTED = get_args(Routed)  # A node passes these on by their headers, unread.
 
 

@@ -51,7 +51,8 @@ class PoolLeader(Routing):
         self._placer, self._is_lasting, self._patience_s = placer, is_lasting, patience_s
         self._targets = Targets(placer, requests, is_lasting)
         self._first_epoch = self._epoch = first_epoch
-        self._calls: tuple[bytes, ...] = ()
+        self.calls: tuple[bytes, ...] = ()
+        self.kept_tokens = 0  # for audits
         self._waited_s = 0.0
 
     @property
@@ -76,11 +77,12 @@ class PoolLeader(Routing):
             member.blame(self.now_s, text, is_a_link=True)
         return self._drop(node, text, is_warning=not meant_to)
 
-    def remove(self, node: str) -> list[Action]:
+    def remove(self, node: str, why: str = "") -> list[Action]:
         if node not in self.members or not self.members[node].is_linked:
             return []
-        dismissal = Send(node, pool.Dismissal("the leader has removed this machine from the pool."))
-        return [dismissal, *self._drop(node, f"{self.members[node].name} was removed.", False)]
+        told = pool.Dismissal(f"the leader has removed this machine from the pool{why}.")
+        said = f"{self.members[node].name} was removed{why}."
+        return [Send(node, told), *self._drop(node, said, bool(why))]
 
     def tick(self, seconds: float) -> list[Action]:
         self.now_s += seconds
@@ -152,7 +154,7 @@ class PoolLeader(Routing):
         is_current = plan is not None and getattr(message, "epoch", None) == plan.epoch
         match message:
             case pool.Startup(calls, length):
-                self._calls, self._placer.max_model_len = calls, length
+                self.calls, self._placer.max_model_len = calls, length
             case m.Ready() if is_current:
                 has_recovered, self.is_ready, self.has_run = self.has_run, True, True
                 return [Say("the ring has formed again", False)] * has_recovered + self._review()
@@ -230,7 +232,8 @@ class PoolLeader(Routing):
     def _adopt(self, stages: Stages) -> list[Action]:
         void = self._void(Abort(f"the layers are moving, {self.why}.", "stopped"), None)
         self._epoch += 1
-        self.plan = plan = m.Plan(self._epoch, stages)
+        has_members = any(stage.node != self.me for stage in stages)
+        self.plan = plan = m.Plan(self._epoch, stages, self.kept_tokens * has_members)
         self.former = stages
         return [*void, *self._instruct(), *self._to_all(plan), Send(SCHEDULER, plan)]
 
@@ -293,7 +296,7 @@ class PoolLeader(Routing):
             member.orders.number,
             fetch=tuple(fetch),
             run=tuple(run),
-            calls=self._calls if coming else (),
+            calls=self.calls if coming else (),
             stock=self._placer.stock(plan) if is_spare else (),
             next_nodes=tuple(sorted(set(following))),
             role=", and ".join(role) or ("is a spare" if plan or target else "waits for a plan"),

@@ -3,6 +3,7 @@
 from p2p.protocol import messages as m
 from p2p.protocol import pool_messages as pool
 from p2p.protocol.actions import Action, Exit, Heed, Say, Send
+from p2p.protocol.audit_messages import WantRows
 from p2p.protocol.state import Routing, cleaned
 
 IDLE_S = 1800  # with no leader for so long, a member gives its memory back
@@ -64,7 +65,7 @@ class PoolMember(Routing):
             case m.Abort():
                 self.plan = None
                 return []
-            case pool.Catalog() | pool.Directory() | pool.Orders():
+            case pool.Catalog() | pool.Directory() | pool.Orders() | WantRows():
                 return [Heed(message)]
             case pool.Dismissal(error):
                 return self._end(error and cleaned(error))

@@ -68,6 +68,18 @@ class DeviceStatus(msgspec.Struct):
     flops: float
 
 
+OUTCOMES = ("passed", "failed", "unclear")
+
+
+class AuditCounts(msgspec.Struct):
+    """Since the leader started."""
+
+    passed: int = 0
+    failed: int = 0
+    unclear: int = 0  # failures that a member before it could have caused
+    error: float | None = None  # in the latest, as a multiple of an honest stage's rounding
+
+
 class MemberStatus(msgspec.Struct):
     """Its texts are the member's own words."""
 
@@ -86,6 +98,8 @@ class MemberStatus(msgspec.Struct):
     path: Literal["direct", "relayed"] | None  # to the leader
     rtt_s: float | None
     paths: dict[str, Literal["direct", "relayed", "down"]]  # to the other members, by name
+    audits: AuditCounts = msgspec.field(default_factory=AuditCounts)
+    is_suspect: bool = False  # it has failed one, and is being checked again
 
 
 class Change(msgspec.Struct):
@@ -106,3 +120,6 @@ class PoolStatus(msgspec.Struct, kw_only=True):
     can_switch: bool
     dtype: str | None  # as the leader was given them
     max_model_len: int | None
+    audit_rate: float = 0.0
+    audit_problem: str = ""  # why there are none all the same
+    expelled: int = 0  # members that audits have removed, since the leader started

@@ -1,8 +1,10 @@
 """A ring's status as Prometheus metrics. `/metrics` needs no key, so no peer's text goes there."""
 
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import get_args
 
+import msgspec
 from prometheus_client.core import (
     CounterMetricFamily,
     GaugeMetricFamily,
@@ -11,7 +13,7 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 
-from p2p.protocol.status import HopStatus, RingStatus, State
+from p2p.protocol.status import OUTCOMES, HopStatus, PoolStatus, RingStatus, State
 
 _PATHS = get_args(HopStatus.__annotations__["path"])
 
@@ -40,6 +42,8 @@ _LINK = (
     ("sent_bytes", "link_sent_bytes_total", "Bytes sent, without the transport's headers."),
     ("bytes_per_s", "link_capacity_bytes_per_second", "What the link can carry, once measured."),
 )
+_POOL = (("expelled", "members_expelled_total", "Members that audits have removed."),)
+_MEMBER = (("is_suspect", "member_suspect", "1 while it is checked again after a failed audit."),)
 
 
 class RingCollector(Collector):
@@ -82,6 +86,28 @@ class RingCollector(Collector):
             count_value=status.request_trips,
             sum_value=status.generated_tokens,
         )
+
+
+class AuditCollector(Collector):
+    """A member goes by the start of its id, since it chose its name."""
+
+    def __init__(self, pool_file: Path | None) -> None:
+        self._pool_file = pool_file
+
+    def collect(self) -> Iterator[Metric]:
+        if self._pool_file is None or not self._pool_file.exists():
+            return
+        pool = msgspec.json.decode(self._pool_file.read_bytes(), type=PoolStatus)
+        members = {(each.id[:10],): each for each in pool.members if not each.is_leader}
+        yield from families(_POOL, (), {(): pool})
+        yield from families(_MEMBER, ("member",), members)
+        audits = CounterMetricFamily(
+            "p2p_member_audits_total", "A member's audits.", labels=["member", "outcome"]
+        )
+        for (label,), member in members.items():
+            for outcome in OUTCOMES:
+                audits.add_metric([label, outcome], getattr(member.audits, outcome))
+        yield audits
 
 
 def families(

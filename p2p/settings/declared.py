@@ -149,6 +149,9 @@ class Settings(BaseModel):
     share_text: bool = POOL(
         "", "let members hold the first or last layers, and so read text", False
     )
+    audit_rate: float = POOL(
+        "X", "the share of requests on which members are checked", 0.01, ge=0, le=1
+    )
     memory: Gibibytes | None = POOL("GIB", "for weights and KV cache; by default what is free")
     cache_size: Gibibytes | None = POOL("GIB", "for fetched weights; by default half the free disk")
     name: Name | None = POOL("NAME", "of this machine; by default its host name")
@@ -248,6 +251,11 @@ class Settings(BaseModel):
     @property
     def leads_a_pool(self) -> bool:
         return self.invite or self.invite_file is not None
+
+    @property
+    def audited_share(self) -> float:
+        """A member that samples can give any answer, whatever its layers computed."""
+        return self.audit_rate if self.leads_a_pool and not self.share_text else 0.0
 
     @property
     def machine_name(self) -> str:

@@ -27,8 +27,8 @@ class Pool(Ranks):
         home = self.folder / name
         return {"XDG_STATE_HOME": home / "state", "CACHE_DIR": home / "cache", "P2P_NAME": name}
 
-    def p2p(self, name, *words, env=None, **options):
-        return self.start(*words, env=self.machine(name) | (env or {}), script=None, **options)
+    def p2p(self, name, *words, env=None, script=None, **options):
+        return self.start(*words, env=self.machine(name) | (env or {}), script=script, **options)
 
     def lead(self, model, *flags, command="serve", memory=0, env=None, **options):
         """Any member may hold any layers, unless `flags` has --no-share-text."""

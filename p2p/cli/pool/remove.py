@@ -17,17 +17,16 @@ def run(args: argparse.Namespace) -> None:
     home = home_from(args)
     home.led()
     with home.editing() as record:
-        source, target = record.members, record.removed
-        if args.undo:
-            source, target = target, source
+        source = record.removed if args.undo else record.members
         node = next((node for node, name in source.items() if name == args.member), None)
         if node is None:
             kind = "removed member" if args.undo else "member other than its leader"
             known = f" It has {', '.join(list(source.values())[-50:])}." if source else ""
             raise P2PError(f"the pool has no {kind} named {args.member[:100]!r}.{known}")
-        target[node] = source.pop(node)
-        if not args.undo:
-            record.revoke_invitation()
+        if args.undo:
+            record.members[node] = source.pop(node)
+        else:
+            record.remove(node)
     if args.undo:
         print(f"{args.member} may join again.")
         return

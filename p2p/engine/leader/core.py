@@ -16,6 +16,7 @@ from p2p.engine.leader import limits
 from p2p.engine.leader.context import Leader
 from p2p.engine.leader.executor import RingExecutor
 from p2p.engine.leader.ring import StageLost
+from p2p.engine.leader.traces import Traces
 from p2p.engine.leader.trials import Trials
 from p2p.engine.leader.watchdog import Progress
 from p2p.protocol.messages import Pardon, ProtocolError
@@ -50,6 +51,8 @@ def attach(core: EngineCore, leader: Leader) -> RingExecutor | None:
         core.step_fn = _timed(core.step_fn, leader.progress)
         return None
     core.scheduler.executor = executor = core.model_executor
+    if leader.settings.audited_share:
+        executor.traces = Traces(leader.ring, core)
     executor.finish_starting()
     core.step_fn = _Recovering(core, executor)
     return executor

@@ -3,7 +3,7 @@
 import os
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import Any, NamedTuple, get_args
@@ -17,12 +17,13 @@ from p2p.engine import kv_room, steps
 from p2p.engine.compat import patches, reasoning
 from p2p.engine.leader.calls import Calls
 from p2p.engine.leader.ring import Ring
+from p2p.engine.leader.traces import Traces
 from p2p.errors import P2PError
 from p2p.node.holding import adapters_of
 from p2p.planning.meter import Meter
 from p2p.planning.pacing import Pacer
 from p2p.protocol import options
-from p2p.protocol.messages import Method, ProtocolError, Result, Scalar, Suggestion
+from p2p.protocol.messages import Method, ProtocolError, Result, Scalar, Step, Suggestion
 from p2p.protocol.pool_messages import Startup
 from p2p.protocol.stamps import Trip, Work
 from p2p.settings import Settings
@@ -50,12 +51,10 @@ class _OnTheRing(Future[ModelRunnerOutput]):
 
 
 class _Sent(NamedTuple):
-    number: int
+    step: Step
     work: Work
     at: float
     host_s: float  # spent on scheduling it
-    request_ids: Iterable[str]
-    is_window: bool
 
 
 def _work(scheduled: SchedulerOutput) -> Work:
@@ -89,6 +88,7 @@ def model_wide(config: VllmConfig, given: dict[str, Any]) -> dict[str, Scalar]:
 
 class RingExecutor(Executor):
     supports_pp = True
+    traces: Traces | None = None  # in a pool that audits
 
     def __init__(self, config: VllmConfig, ring: Ring, settings: Settings) -> None:
         patches.allow_stages_of_different_sizes()
@@ -230,27 +230,33 @@ class RingExecutor(Executor):
         scheduled, self._scheduled = self._scheduled, None
         sent = self._launch(scheduled, grammar)
         self._in_flight.append(sent)
-        self._windows += sent.is_window
+        self._windows += sent.step.is_window
         self.prompt_tokens_in_flight += sent.work.tokens - sent.work.sampled
         self.max_in_flight = max(self.max_in_flight, len(self._in_flight))
         return _OnTheRing(self._collect)
 
     def _launch(self, scheduled: SchedulerOutput, grammar: GrammarOutput | None) -> _Sent:
-        self.ring.check()
         self._steps_sent += 1
         self.preemptions += len(scheduled.preempted_req_ids or ())
         step, at = steps.to_step(self._steps_sent, scheduled, grammar), time.perf_counter()
+        if self.traces:
+            self.traces.leaving(step)
+        self.ring.check()
         self.ring.send(0, step)
         self.meter.host_s += (host_s := self._lap())
-        return _Sent(step.number, _work(scheduled), at, host_s, step.num_tokens, step.is_window)
+        return _Sent(step, _work(scheduled), at, host_s)
 
     def _collect(self) -> ModelRunnerOutput:
         with self.waiting():
             received = self.ring.receive(Result)
         result, sent = received.message, self._in_flight.popleft()
-        if result.number != sent.number or len(result.times) != self.ring.stages:
-            raise ProtocolError(f"rank {received.stage} did not answer step {sent.number} in turn.")
-        self._windows -= sent.is_window
+        if result.number != sent.step.number or len(result.times) != self.ring.stages:
+            raise ProtocolError(
+                f"rank {received.stage} did not answer step {sent.step.number} in turn."
+            )
+        if self.traces:
+            self.traces.back(sent.step, result)
+        self._windows -= sent.step.is_window
         self.prompt_tokens_in_flight -= sent.work.tokens - sent.work.sampled
         # The way to the first stage, which may be on another machine, counts with the way back.
         back_at = received.at + result.times[0].arrived_at - sent.at
@@ -345,7 +351,7 @@ class RingExecutor(Executor):
     @property
     def requests_in_flight(self) -> list[str]:
         """Those of the oldest step first."""
-        return [id_ for sent in self._in_flight for id_ in sent.request_ids]
+        return [id_ for sent in self._in_flight for id_ in sent.step.num_tokens]
 
     @property
     def result_is_back(self) -> bool:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from p2p.errors import P2PError
 from p2p.node.pipe import Pipe
 from p2p.protocol import messages
+from p2p.protocol.audit_messages import Uncached
 from p2p.protocol.messages import Abort, Assignment, Drafted, Message, Plan, ProtocolError, Report
 
 log = logging.getLogger(__name__)
@@ -56,6 +57,7 @@ class Ring:
         self.loss: Abort | None = None  # what broke the ring, until it is ready again
         self.crashed: set[int] = set()  # the stages whose workers failed since then
         self.recoveries = 0
+        self.is_uncached = False  # whether an audit wants requests that share no prefix
         self.plan: Plan | None = None  # the node's latest
         self.joined: Plan | None = None  # the one that the scheduler works on, void or not
         self.reports = [Report() for _ in range(self.stages)]
@@ -187,6 +189,8 @@ class Ring:
         match message:
             case Report():
                 self.reports[header.stage] = message
+            case Uncached(is_on):
+                self.is_uncached = is_on
             case Drafted(suggestion):
                 self.suggestions.append(suggestion)
                 self.news.set()

@@ -17,8 +17,8 @@ from p2p.errors import P2PError
 from p2p.protocol.messages import Array, ProtocolError
 from p2p.shards.architectures import ADDS_RESIDUAL
 
-_HIDDEN, _RESIDUAL = "hidden_states", "residual"
-_SUM = "hidden_states+residual"
+HIDDEN, RESIDUAL = "hidden_states", "residual"
+SUM = "hidden_states+residual"
 
 
 @dataclass
@@ -66,9 +66,9 @@ class RingTransport(PPTransport):
         """Copy straight into the runner's input buffers, which CUDA graphs have captured."""
         assert self.inputs is not None
         buffers = {name: buffer[:num_tokens] for name, buffer in self.inputs.tensors.items()}
-        if _SUM in activations and {_HIDDEN, _RESIDUAL} <= buffers.keys():
-            buffers.pop(_HIDDEN).zero_()
-            buffers[_SUM] = buffers.pop(_RESIDUAL)
+        if SUM in activations and {HIDDEN, RESIDUAL} <= buffers.keys():
+            buffers.pop(HIDDEN).zero_()
+            buffers[SUM] = buffers.pop(RESIDUAL)
         self.int8 = any(array.dtype == int8.WIRE_DTYPE for array in activations.values())
         needed = {name: (self._wire_dtype(b), tuple(b.shape)) for name, b in buffers.items()}
         given = {name: (array.dtype, array.shape) for name, array in activations.items()}
@@ -113,9 +113,9 @@ class RingTransport(PPTransport):
         terms = {name: [tensor] for name, tensor in tensors.items()}
         # Some of vLLM's norms add in float32 and use the sum unrounded, so a 16-bit one is inexact.
         if self._adds_residual and (
-            self._packs(tensors[_HIDDEN]) or tensors[_HIDDEN].dtype == torch.float32
+            self._packs(tensors[HIDDEN]) or tensors[HIDDEN].dtype == torch.float32
         ):
-            terms[_SUM] = terms.pop(_HIDDEN) + terms.pop(_RESIDUAL)
+            terms[SUM] = terms.pop(HIDDEN) + terms.pop(RESIDUAL)
         return terms
 
     def _packs(self, tensor: torch.Tensor) -> bool:

@@ -3,8 +3,8 @@
 import concurrent.futures
 import itertools
 import os
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,7 @@ from p2p.node.holding import Seat
 from p2p.node.pool.stock import Stock
 from p2p.node.worker import Worker
 from p2p.protocol import messages, options, speculation
-from p2p.protocol.messages import Abort, Assignment
+from p2p.protocol.messages import Abort, Assignment, Errand
 from p2p.protocol.pool_messages import Hold, Machine, Orders
 from p2p.settings import Settings
 from p2p.shards.files import GIB, disk_errors
@@ -41,7 +41,7 @@ def seat_for(settings: Settings, shares: Sequence[Share], _: int, assignment: As
 
 
 class Crew:
-    """But for `measure`, it lives on the node's event loop."""
+    """But for the methods that block, it lives on the node's event loop."""
 
     def __init__(
         self,
@@ -67,16 +67,10 @@ class Crew:
     def measure(self, devices: int) -> tuple[Machine, ...]:
         """Each device, with what this machine offers of it. It blocks."""
         for device in range(1 if self.is_halved else devices):
-            number, (ours, theirs) = next(self._numbers), pipe.pair()
-            with ours:
-                self._forks.start(number, theirs).result()
-                worker, said = pipe.Pipe(ours), None
-                worker.send(messages.encode(Assignment((), "", {}, None, Hold(device, 0, 0, 0))))
-                with suppress(EOFError):
-                    said = messages.decode(worker.receive()[0])
-            ending = self._forks.stop(number).result()
-            if said is None or isinstance(said, Abort):
-                raise P2PError(said.reason if said else f"while it measured its device, {ending}")
+            with self.errand(device, "measuring") as worker:
+                said = messages.decode(worker.receive()[0])
+            if isinstance(said, Abort):
+                raise P2PError(said.reason)
             self._found += said.machines
         if self.is_halved:
             [whole] = self._found
@@ -95,6 +89,24 @@ class Crew:
             for machine in self._found
         )
 
+    @contextmanager
+    def errand(self, device: int, task: Errand) -> Iterator[pipe.Pipe]:
+        """A process that is in no plan. It blocks."""
+        number, (ours, theirs) = next(self._numbers), pipe.pair()
+        with ours:
+            self._forks.start(number, theirs).result()
+            worker, has_ended = pipe.Pipe(ours), False
+            try:
+                hold = Hold(device, 0, 0, 0)
+                worker.send(messages.encode(Assignment((), "", {}, None, hold, errand=task)))
+                yield worker
+            except EOFError:
+                has_ended = True
+            finally:
+                ending = self._forks.stop(number).result()
+        if has_ended:
+            raise P2PError(f"while {task}, {ending}")
+
     def follow(self, orders: Orders, stock: Stock) -> None:
         self.orders = orders
         self._failed.clear()
@@ -112,7 +124,7 @@ class Crew:
                 self.workers[hold] = Worker(
                     self._settings,
                     next(self._numbers),
-                    partial(self._assign, stock, hold),
+                    partial(self.assign, stock, hold),
                     self._forks,
                     on_frame=self._on_frame,
                     on_end=partial(self._ended, hold),
@@ -141,7 +153,7 @@ class Crew:
         self._on_end(hold, abort)
 
     @disk_errors()
-    def _assign(self, stock: Stock, hold: Hold) -> Assignment:
+    def assign(self, stock: Stock, hold: Hold) -> Assignment:
         """On another thread. vLLM gets a folder of links to the small files, and a header."""
         catalog, settings = stock.catalog, self._settings
         folder = stock.cache.folder / "stages" / f"{catalog.id}-{hold.start}-{hold.stop}"

@@ -64,6 +64,11 @@ class Record(msgspec.Struct, kw_only=True):
         if self.invite_file:
             files.replace(Path(self.invite_file), f"{self.invitation}\n".encode(), 0o600)
 
+    def remove(self, node: str) -> None:
+        """It still has the invitation, with which it could come back under another key."""
+        self.removed[node] = self.members.pop(node, node[:10])
+        self.revoke_invitation()
+
     def revoke_invitation(self) -> None:
         self.secret = secrets.token_bytes(SECRET_BYTES)
 

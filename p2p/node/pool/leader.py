@@ -8,12 +8,14 @@ import random
 import re
 import secrets
 import socket
+import threading
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 
 import msgspec
 
@@ -21,17 +23,21 @@ from p2p.errors import P2PError
 from p2p.node import exits
 from p2p.node.fork_server import ForkServer
 from p2p.node.node import TICK_S
-from p2p.node.pool import view
+from p2p.node.pool import auditor, view
 from p2p.node.pool.home import Home, Placed, Record
 from p2p.node.pool.leading import Leading
 from p2p.node.pool.member import STRANGER, PoolNode, own_version
 from p2p.planning.pool import PoolPlacer
+from p2p.protocol import evidence
 from p2p.protocol import pool_messages as pool
-from p2p.protocol.actions import Action, Say
-from p2p.protocol.messages import Abort, Message, Stage
+from p2p.protocol.actions import SCHEDULER, Action, Expel, Judge, Say
+from p2p.protocol.audit_messages import Batch, Rows, Trace
+from p2p.protocol.audits import Audits
+from p2p.protocol.messages import Abort, Message, Plan, Stage, Step
 from p2p.protocol.pool_leader import PoolLeader
 from p2p.protocol.state import cleaned
 from p2p.protocol.status import Change
+from p2p.shards.cpu_limits import what_needs_a_gpu
 from p2p.transport.door import Knock
 
 log = logging.getLogger(__name__)
@@ -72,6 +78,13 @@ class LeaderNode(PoolNode):
             settings.patience_s,
             first_epoch=1 + secrets.randbits(48),  # so that no two leaders use the same
         )
+        is_wide = settings.engine_options.get("dtype") in ("float32", "float")
+        row_bytes = int(shared.sizes.activation_bytes(int8=False)) * (1 + is_wide)
+        self._audits = Audits(settings.audited_share, row_bytes, self.name_of)
+        if settings.audited_share and (need := what_needs_a_gpu(shared.sizes.config.whole)):
+            self._do(self._audits.could_not_judge(f"they run on a CPU, and {need} needs a GPU."))
+        elif settings.audited_share:
+            self._pool.kept_tokens = evidence.kept_tokens(row_bytes)
 
     def _start(self) -> None:
         self._do(self._member.linked())
@@ -136,8 +149,9 @@ class LeaderNode(PoolNode):
         return next(name for name in names if name not in taken)
 
     def name_of(self, node: str) -> str:
-        own = self._settings.machine_name
-        return own if node == self._mesh.id else self._record.members.get(node, node[:10])
+        if node == self._mesh.id:
+            return self._settings.machine_name
+        return self._record.members.get(node) or self._record.removed.get(node, node[:10])
 
     def _look_at_record(self) -> Record:
         """`p2p pool` may have changed it."""
@@ -170,12 +184,25 @@ class LeaderNode(PoolNode):
         self._do(self._pool.unlinked(node, reason))
         self._list_members()
 
+    def _receive(self, sender: str, message: Message) -> None:
+        if isinstance(message, Rows):
+            self._do(self._audits.handed(sender, message))
+        elif isinstance(message, Trace) and sender == SCHEDULER:
+            self._do(self._audits.ended(message))
+        else:
+            super()._receive(sender, message)
+
+    def _signed(self, plan: Plan, stage: int, step: Step) -> None:
+        if stage == 1:
+            self._audits.sent(step.number, evidence.weight(step), plan.kept_tokens)
+
     def _tick(self) -> None:
         super()._tick()
         for node in self._look_at_record().removed:
             self._do(self._pool.remove(node))
             self._mesh.drop(node)
         self._do(self._pool.tick(TICK_S))
+        self._do(self._audits.tick(TICK_S))
         if self._pool.lack and (reason := self._placer.cannot_keep_ends(self._pool.members)):
             self._leave(P2PError(reason))
         self._list_members()
@@ -198,12 +225,43 @@ class LeaderNode(PoolNode):
         )
         super()._do(actions)
 
+    def _act(self, action: Action) -> None:
+        match action:
+            case Judge(plan, cases):
+                given = self._leading.shared, self._settings, self._pool.calls[0]
+                batch = auditor.batch_of(*given, plan, self._is_cpu, cases)
+                threading.Thread(target=self._judge, args=(batch,), daemon=True).start()
+            case Expel(node):
+                with self._editing() as record:
+                    record.remove(node)
+                    record.write_invitation()
+                self._do(self._pool.remove(node, ", since it failed two audits"))
+                self._do(
+                    [Say("the invitation is revoked. `p2p pool invite` prints the new one", False)]
+                )
+            case _:
+                super()._act(action)
+
+    def _judge(self, batch: Batch) -> None:
+        assert self._stock is not None
+        try:
+            outcome = partial(self._audits.judged, auditor.judge(self._crew, self._stock, batch))
+        except P2PError as error:
+            outcome = partial(self._audits.could_not_judge, str(error))
+        self._on_the_loop(lambda: None if self._pool.has_ended else self._do(outcome()))
+
+    def _is_cpu(self, node: str, device: int) -> bool:
+        presence = self._pool.members[node].presence if node in self._pool.members else None
+        return any(each.is_cpu for each in ((presence and presence.machines) or ())[device:][:1])
+
     def _post(self, to: str, message: Message) -> None:
         """Within this node, the member hears at once, and the leader when it is done speaking."""
+        if to == SCHEDULER and isinstance(message, Plan):
+            self._audits.planned(message)
         if to != self._mesh.id:
             super()._post(to, message)
-        elif isinstance(message, pool.Presence | pool.Failure | pool.Broken):
-            self._mesh.loop.call_soon(lambda: self._do(self._pool.receive(to, message)))
+        elif isinstance(message, pool.Presence | pool.Failure | pool.Broken | Rows):
+            self._mesh.loop.call_soon(self._receive, to, message)
         else:
             self._do(self._member.receive(to, message))
 
@@ -220,13 +278,17 @@ class LeaderNode(PoolNode):
                 entries[node] = pool.Entry(
                     member.name, place, bits.to_bytes(count // 8 + 1, "little")
                 )
+        for node in self._listed.keys() - entries.keys():
+            self._do(self._audits.unlinked(node))
         told = entries if entries != self._listed else [also_to] if also_to else []
         self._listed = entries
         for node in told:
             self._post(node, pool.Directory(entries))
 
     def _show(self) -> None:
-        status = view.status(self._pool, self._leading, self._mesh.status, list(self._changes))
+        status = view.status(
+            self._pool, self._audits, self._leading, self._mesh.status, list(self._changes)
+        )
         text = msgspec.json.encode(status)
         if text != self._shown[0] or time.monotonic() - self._shown[1] > _STATUS_EVERY_S:
             self._shown, status.at = (text, time.monotonic()), time.time()

@@ -46,6 +46,11 @@ def leading(settings: Settings, requests: int, is_lasting: bool, file: int) -> I
             raise P2PError(f"a pool places the layers itself. Leave out {flag}, or --invite.")
     if settings.world_size > 1:
         raise P2PError("a pool has no ranks. Unset RANK and WORLD_SIZE, or leave out --invite.")
+    if settings.share_text and settings.audit_rate and "audit_rate" in settings.model_fields_set:
+        raise P2PError(
+            "audits need the leader to hold the first and last layers. Leave out --share-text, or "
+            "--audit-rate."
+        )
     # A member that joins later could not follow such a cache's growth.
     engine_args = settings.engine_args | {"enable_extensible_kv_cache": False}
     settings = settings.model_copy(update={"engine_args": engine_args})

@@ -16,13 +16,16 @@ from p2p.node.fork_server import ForkServer
 from p2p.node.node import TICK_S, Node
 from p2p.node.pool.crew import Crew
 from p2p.node.pool.narrator import Narrator
+from p2p.node.pool.records import Records
 from p2p.node.pool.stock import Stock
 from p2p.node.pool.suppliers import DATA, ERROR, Suppliers
 from p2p.node.pool.survey import Survey
 from p2p.protocol import messages, options
 from p2p.protocol import pool_messages as pool
 from p2p.protocol.actions import Action, Heed
-from p2p.protocol.messages import Abort, Message, Plan, ProtocolError, holds
+from p2p.protocol.audit_messages import WantRows
+from p2p.protocol.evidence import Notary
+from p2p.protocol.messages import Abort, Header, Message, Plan, ProtocolError, Step, holds
 from p2p.protocol.pool_member import PoolMember
 from p2p.protocol.state import cleaned
 from p2p.settings import Settings
@@ -70,6 +73,7 @@ class PoolNode(Node):
         self._survey, self._narrator = Survey(self._mesh.sides.ask, changed), Narrator()
         self._cache = Cache.at(settings.download_dir)
         self._parts = PartCache(self._cache, settings.cache_bytes)
+        self._notary, self._records = Notary(secret), Records(self._cache.own)
         self._sources: list[Source] | None = None  # the leader's
         self._stock: Stock | None = None
         self._directory: dict[str, pool.Entry] = {}
@@ -124,6 +128,28 @@ class PoolNode(Node):
         self._tell()
         self._do(self._member.worker_ended(hold, abort))
 
+    def _pass(self, sender: str, header: Header, frame: memoryview, to: str | int | None) -> None:
+        plan, stage = self._state.plan, header.stage
+        if to is None or not (header.kind is Step and stage and plan and plan.kept_tokens):
+            return super()._pass(sender, header, frame, to)
+        if sender == self._mesh.id:
+            receipt = self._notary.sign(plan, stage, step := messages.decode(frame))
+            self._signed(plan, stage, step)
+            parts = messages.encode(step, header.epoch, stage)
+            if isinstance(to, str):
+                return self._send(to, parts)
+            super()._pass(sender, header, memoryview(b"".join(parts)), to)
+        else:  # Whatever comes of it must pass here, so the worker need not wait for the check.
+            super()._pass(sender, header, frame, to)
+            receipt = self._notary.check(plan, stage, step := messages.decode(frame))
+        try:
+            self._records.keep(plan, stage, step, receipt)
+        except P2PError as error:
+            self._leave(error)
+
+    def _signed(self, plan: Plan, stage: int, step: Step) -> None:
+        pass
+
     def _dropped(self) -> None:
         """A worker that loads before it is in a plan answers to no one."""
         self._tell()
@@ -163,6 +189,8 @@ class PoolNode(Node):
                 self._narrator.role(
                     message.role, self._stock.catalog, self._leader == self._mesh.id
                 )
+            case WantRows():
+                return self._post(self._leader, self._records.rows(message))
             case Plan(_, stages):
                 own = {n: h for n, (node, h) in enumerate(holds(stages)) if node == self._mesh.id}
                 self._workers = {n: w for n, h in own.items() if (w := self._crew.workers.get(h))}

@@ -45,6 +45,8 @@ class Stock:
         self._problem, self._problem_at = "", -math.inf
         self._needed: list[int] = []
         self._spare: list[int] = []
+        self._borrowed: list[int] = []
+        self._refusal = ""  # of those
         self._fetching: dict[int, int] = {}  # how much of each is here
         self._changed = threading.Condition()
         self._is_closed = self._is_noted = False
@@ -60,15 +62,33 @@ class Stock:
     def want(self, needed: Sequence[int], spare: Sequence[int]) -> None:
         """The `spare` ones come last, and only while there is room."""
         with self._changed:
-            for number in self._keys.keys() & set(needed):
-                try:
-                    os.utime(self.path(number))
-                except FileNotFoundError:  # The cache was cleared.
-                    del self._keys[number]
-                except OSError:
-                    pass
+            self._touch(needed)
             self._needed, self._spare = list(needed), list(spare)
             self._recount()
+
+    def borrow(self, numbers: Sequence[int]) -> None:
+        """Wait for parts that are wanted as spare ones are, until the next call."""
+        with self._changed:
+            self._keys = {n: key for n, key in self._keys.items() if self.path(n).exists()}
+            self._touch(numbers)
+            self._borrowed, self._refusal = list(numbers), ""
+            self._recount()
+            self._changed.wait_for(lambda: self.held.issuperset(numbers) or self._refusal)
+            if not self.held.issuperset(numbers):
+                raise P2PError(self._refusal)
+
+    def _touch(self, numbers: Sequence[int]) -> None:
+        for number in self._keys.keys() & set(numbers):
+            try:
+                os.utime(self.path(number))
+            except FileNotFoundError:  # The cache was cleared.
+                del self._keys[number]
+            except OSError:
+                pass
+
+    @property
+    def _optional(self) -> list[int]:
+        return self._borrowed + self._spare
 
     def progress(self) -> tuple[int, int]:
         """Bytes that are here, of those that it is fetching: first the needed, then the spare."""
@@ -97,6 +117,7 @@ class Stock:
     def close(self) -> None:
         with self._changed:
             self._is_closed, self._needed, self._spare = True, [], []
+            self._borrowed, self._refusal = [], "the pool has ended."
             self._changed.notify_all()
 
     def _find(self, number: int) -> str | None:
@@ -110,7 +131,7 @@ class Stock:
 
     def _next(self) -> int | None:
         # What is spare waits, so that it takes none of the link from what is needed.
-        wanted = self._spare if self.held.issuperset(self._needed) else self._needed
+        wanted = self._optional if self.held.issuperset(self._needed) else self._needed
         return next((n for n in wanted if n not in self.held and n not in self._fetching), None)
 
     def _work(self) -> None:
@@ -142,6 +163,8 @@ class Stock:
             text += " Free some of its disk, or set CACHE_DIR to another." * is_full
         if number in self._needed:
             self._problem, self._problem_at = text, time.monotonic()
+        elif number in self._borrowed:
+            self._borrowed, self._refusal = [], text
         elif self._spare:
             log.log(logging.DEBUG if isinstance(error, NoRoom) else logging.WARNING, "%s", text)
             self._spare = []
@@ -157,7 +180,7 @@ class Stock:
                 time.sleep(attempt)
                 for supplier in self.suppliers.of(number):
                     # Spare parts may push out only those of other models.
-                    kept = self._needed if number in self._needed else [*self._needed, *self._spare]
+                    kept = self._needed if number in self._needed else self._needed + self._optional
                     keep = {key for each in kept for key in self.suppliers.keys(each)}
                     with self.cache.room_for(supplier.key, part.size, keep):
                         try:
@@ -199,7 +222,7 @@ class Stock:
         for chunk in chunks:
             yield chunk
             is_whole = self._fetching[number] == self.catalog.parts[number].size
-            if not (is_whole or number in self._needed or number in self._spare):
+            if not (is_whole or number in self._needed or number in self._optional):
                 raise _Unwanted
 
     def _note_model(self) -> None:

@@ -7,10 +7,10 @@ from pathlib import Path
 import msgspec
 
 from p2p.node.pool.leading import Leading
+from p2p.protocol.audits import Audits
 from p2p.protocol.messages import holds
 from p2p.protocol.pool_leader import PoolLeader
 from p2p.protocol.pool_messages import Presence
-from p2p.protocol.standing import Member
 from p2p.protocol.state import cleaned
 from p2p.protocol.status import Change, DeviceStatus, MemberStatus, PoolState, PoolStatus, Role
 from p2p.transport.link import LinkStatus
@@ -18,6 +18,7 @@ from p2p.transport.link import LinkStatus
 
 def status(
     pool: PoolLeader,
+    audits: Audits,
     leading: Leading,
     link_with: Callable[[str], LinkStatus | None],
     changes: list[Change],
@@ -31,16 +32,20 @@ def status(
         model=leading.shared.catalog.name,
         state="ready" if pool.is_ready else state,
         reason=pool.lack or pool.why,
-        members=[_member(pool, node, pool.members[node], link_with(node)) for node in linked],
+        members=[_member(pool, audits, node, link_with(node)) for node in linked],
         changes=changes,
         plans=pool.plans,
         can_switch=leading.is_lasting,
         dtype=given.get("dtype"),
         max_model_len=given.get("max_model_len"),
+        audit_rate=leading.settings.audited_share,
+        audit_problem=audits.problem,
+        expelled=audits.expelled,
     )
 
 
-def _member(pool: PoolLeader, node: str, member: Member, link: LinkStatus | None) -> MemberStatus:
+def _member(pool: PoolLeader, audits: Audits, node: str, link: LinkStatus | None) -> MemberStatus:
+    member = pool.members[node]
     presence = member.presence or Presence("", doing="joining")
     held, coming = (
         [(hold.start, hold.stop - 1) for holder, hold in holds(stages or ()) if holder == node]
@@ -82,6 +87,8 @@ def _member(pool: PoolLeader, node: str, member: Member, link: LinkStatus | None
             for other, path in presence.paths.items()
             if other in names and pool.me not in (node, other)
         },
+        audits=msgspec.structs.replace(audits.counts[node]),
+        is_suspect=audits.is_suspect(node),
     )
 
 

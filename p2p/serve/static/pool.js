@@ -7,6 +7,7 @@ const POOL_STATES = {
   loading: "The ring is starting.",
   ready: "The plan:",
 };
+const OUTCOMES = ["passed", "failed", "unclear"];
 let shownPool = "";
 
 const ranges = (pairs) => pairs.map(([first, last]) => layerRange({ first_layer: first, last_layer: last })).join(", ");
@@ -24,13 +25,17 @@ function memberRow(member) {
       html("span", {}, member.path ? `${member.path}, ${duration(member.rtt_s)}` : "–"),
       ...indirect.map(([name, path]) => note(`${path} to ${name}`)),
     ],
+    Audits: [
+      html("span", {}, OUTCOMES.filter((name) => member.audits[name]).map((name) => `${member.audits[name]} ${name}`).join(", ") || "–"),
+      note(member.is_suspect ? "being audited again" : ""),
+    ],
     Doing: [html("bdi", {}, member.problem || member.doing || "–")],
   };
   if (member.total_bytes) {
     cells.Doing.push(html("progress", { value: share }), note(`${size(member.done_bytes)} of ${size(member.total_bytes)}`));
   }
   const drawnCells = Object.entries(cells).map(([title, inside]) => html("td", { "data-title": title }, ...inside));
-  return html("tr", { "data-tone": ROLE_TONES[member.role] ?? "" }, ...drawnCells);
+  return html("tr", { "data-tone": member.is_suspect ? "bad" : (ROLE_TONES[member.role] ?? "") }, ...drawnCells);
 }
 
 function showPool(pool) {
@@ -41,6 +46,8 @@ function showPool(pool) {
   if (byId("live").hidden) setText(byId("model"), pool.model);
   setText(byId("plan-title"), POOL_STATES[pool.state]);
   setText(byId("plan-text"), pool.reason);
+  const audited = `Audits check ${+(100 * pool.audit_rate).toPrecision(6)}% of requests, and have removed ${pool.expelled}.`;
+  setText(byId("auditing"), pool.audit_problem ? `There are no audits: ${pool.audit_problem}` : pool.audit_rate ? audited : "There are no audits.");
   byId("members").replaceChildren(...pool.members.map(memberRow));
   byId("changes").replaceChildren(
     ...pool.changes.toReversed().map((change) => {

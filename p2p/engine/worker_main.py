@@ -1,5 +1,6 @@
 """A worker's process, up to the point where it needs vLLM."""
 
+import logging
 import socket
 from collections.abc import Callable
 from contextlib import suppress
@@ -9,11 +10,14 @@ from p2p.engine import environment
 from p2p.engine.failures import explained
 from p2p.engine.stage.siblings import Siblings
 from p2p.errors import P2PError
+from p2p.machine.devices import Share
+from p2p.machine.priority import give_way
 from p2p.node.holding import Seat
 from p2p.node.pipe import Pipe
 from p2p.node.process import set_title
 from p2p.protocol import messages, options
-from p2p.protocol.messages import Assignment
+from p2p.protocol.audit_messages import Verdicts
+from p2p.protocol.messages import Assignment, Message
 from p2p.protocol.pool_messages import Presence
 
 SeatFor = Callable[[int, Assignment], Seat]  # takes the node's number for the worker
@@ -26,11 +30,15 @@ def run_worker(seat_for: SeatFor, leads: bool, number: int, node: socket.socket)
     with suppress(EOFError):
         assignment = messages.decode(pipe.receive()[0])
         seat = seat_for(number, assignment)
-        seat.share.take()
-        if assignment.split:
-            _run(pipe, seat, assignment, leads)
-        else:
-            _measure(pipe, seat)
+        (Share(gpu="") if assignment.errand == "auditing" else seat.share).take()
+        if assignment.errand is None:
+            return _run(pipe, seat, assignment, leads)
+        try:
+            with explained(0, assignment.errand):
+                said = _measure(seat) if assignment.errand == "measuring" else _audit(pipe, seat)
+        except P2PError as error:
+            said = messages.farewell(0, error)
+        pipe.send(messages.encode(said))
 
 
 def _run(pipe: Pipe, seat: Seat, assignment: Assignment, leads: bool) -> None:
@@ -58,14 +66,19 @@ def _run(pipe: Pipe, seat: Seat, assignment: Assignment, leads: bool) -> None:
         give_up(error)
 
 
-def _measure(pipe: Pipe, seat: Seat) -> None:
-    """A worker with no layers times its device, for a pool."""
-    try:
-        with explained(0, "measuring its device"):
-            environment.prepare(0, (), seat.settings.log_level)
-            from p2p.engine.stage import probe
+def _measure(seat: Seat) -> Message:
+    environment.prepare(0, (), seat.settings.log_level)
+    from p2p.engine.stage import probe
 
-            found = Presence("", machines=(probe.measure(),))
-        pipe.send(messages.encode(found))
-    except P2PError as error:
-        pipe.send(messages.encode(messages.farewell(0, error)))
+    return Presence("", machines=(probe.measure(),))
+
+
+def _audit(pipe: Pipe, seat: Seat) -> Message:
+    set_title("auditor")
+    give_way()
+    environment.prepare(0, (), seat.settings.log_level)
+    if not environment.is_debug():
+        logging.disable(logging.WARNING)  # The stages have said the same.
+    from p2p.engine.audit import batch
+
+    return Verdicts(batch.judge(pipe, seat.settings, messages.decode(pipe.receive()[0])))

@@ -1,0 +1,223 @@
+"""A pool's audits against their targets: python -m benchmarks.audits [PART ...]"""
+
+import argparse
+import itertools
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+import httpx2
+
+from benchmarks.pools import Pool, pool
+from benchmarks.soak import URL, wait
+from p2p.cli.bench import prompts
+from p2p.cli.bench.isolation import isolate
+from p2p.cli.bench.models import fetch_model
+from p2p.errors import P2PError
+from p2p.protocol.status import AuditCounts
+from p2p.shards.files import GIB
+
+_NAME = "HuggingFaceTB/SmolLM2-360M"
+_PROMPTS = prompts.short(prompts.MAX_REQUESTS)
+
+
+class Model(NamedTuple):
+    name: str
+    folder: Path
+    other: Path  # fine-tune
+    layers: int
+    layer_bytes: float  # with room for KV cache
+    end_bytes: float
+
+    def room(self, layers: int, ends: int = 0) -> float:
+        return (layers * self.layer_bytes + ends * self.end_bytes) / GIB
+
+
+def _show(title: str, text: str) -> None:
+    print(f"| {title} | {text} |", flush=True)
+
+
+@contextmanager
+def _leading(model: Model, *flags: str, own: int = 2, core: int | None = None) -> Iterator[Pool]:
+    with pool(rtt_s=0, bits_per_s=1e9) as group:
+        words = [
+            "serve",
+            model.folder,
+            "--no-share-text",
+            "--dtype=bfloat16",
+            "--max-model-len=512",
+        ]
+        group.lead(*words, *flags, "--memory", model.room(own, 2), core=core)
+        yield group
+
+
+def _ready(group: Pool, *members: str) -> None:
+    wait(lambda: group.cut().keys() == {"lead", *members}, "the members' layers")
+    group.leader.said("serving on")
+
+
+def _ask(numbers: Sequence[int], at_once: int, tokens: int = 16) -> None:
+    def ask(number: int) -> None:
+        body = {"prompt": _PROMPTS[number % len(_PROMPTS)], "max_tokens": tokens, "seed": number}
+        named = {"X-Request-Id": f"r{number}"}
+        # A ring that has just lost its cheat answers no more.
+        client.post(f"{URL}/v1/completions", json=body | {"ignore_eos": True}, headers=named)
+
+    limits = httpx2.Limits(max_connections=None)
+    with (
+        httpx2.Client(timeout=600, trust_env=False, limits=limits) as client,
+        ThreadPoolExecutor(at_once) as threads,
+    ):
+        list(threads.map(ask, numbers))
+
+
+def _counts(group: Pool, name: str) -> AuditCounts:
+    if problem := group.status().audit_problem:
+        raise P2PError(problem)
+    member = group.member(name)
+    assert member is not None
+    return member.audits
+
+
+def _failures(group: Pool, name: str) -> list[tuple[int, str]]:
+    found = (
+        re.search(rf"{name} failed .*-r(\d+)-0: (.*?)\.", line) for _, line in group.leader.lines
+    )
+    return [(int(each[1]), each[2]) for each in found if each]
+
+
+def cheats(model: Model, _: argparse.Namespace) -> None:
+    """One member holds all but the two ends, in which a single layer counts least."""
+    numbers = itertools.count(0, 2)
+    with _leading(model, "--audit-rate=1") as group:
+        for how in (
+            f"skip={model.layers // 2}",
+            "four_bits",
+            f"other_model={model.other}",
+            "stale",
+        ):
+            name = group.join(model.room(model.layers), program=["benchmarks.cheat", how])
+            _ready(group, name)
+            _ask([first := next(numbers), first + 1], 1)
+            wait(lambda: not group.member(name) or _counts(group, name).passed, "a verdict")  # noqa: B023
+            failed = _failures(group, name)
+            caught = (
+                f"at its first audit: {failed[0][1]}"
+                if failed and failed[0][0] == first
+                else "MISSED"
+            )
+            _show(
+                f"{model.name}: {how.partition('=')[0]}",
+                f"{caught}; removed: {not group.member(name)}",
+            )
+            group.members[name].popen.kill()
+
+
+def sampling(model: Model, args: argparse.Namespace) -> None:
+    """Members that cheat on a tenth of the requests, of which half are checked."""
+    lasted, sent = [], 0
+    with _leading(model, "--audit-rate=0.5") as group:
+        for _trial in range(args.trials):
+            name, first = (
+                group.join(model.room(model.layers), program=["benchmarks.cheat", "one_in=10"]),
+                sent,
+            )
+            _ready(group, name)
+            while not _failures(group, name):
+                _ask(range(sent, sent := sent + 64), 1, 8)
+                time.sleep(args.judging_s)
+            lasted.append(_failures(group, name)[0][0] + 1 - first)
+            wait(lambda: not group.member(name), "its removal")  # noqa: B023
+    error = statistics.stdev(lasted) / len(lasted) ** 0.5
+    text = f"{statistics.mean(lasted):.1f} ± {error:.1f}, and 20 predicted; all removed: {lasted}"
+    _show(f"{model.name}: requests until a cheat on a tenth fails", text)
+
+
+def honest(model: Model, args: argparse.Namespace) -> None:
+    """Two members, of one thread and two, under loads from one request to 64."""
+    total, errors = AuditCounts(), []
+    for number, activations in enumerate(("exact", "int8")):
+        with _leading(model, "--audit-rate=1", f"--activations={activations}") as group:
+            names = [group.join(model.room(model.layers // 2), threads=n) for n in (1, 2)]
+            _ready(group, *names)
+            first = sent = number * args.audits // 4
+            for at_once in itertools.cycle((1, 7, 64, 24)):
+                if sent == (stop := min(sent + 2 * at_once, first + args.audits // 4)):
+                    break
+                _ask(range(sent, sent := stop), at_once)
+            judged = 0
+            while judged < sent - first:
+                time.sleep(1)
+                latest = [_counts(group, name) for name in names]
+                errors += [each.error for each in latest if each.error is not None]
+                # A member's failure spares those after it.
+                judged = min(each.passed for each in latest) + sum(each.failed for each in latest)
+            for counts in (_counts(group, name) for name in names):
+                total.passed, total.failed = (
+                    total.passed + counts.passed,
+                    total.failed + counts.failed,
+                )
+    text = f"{total.passed} passed, {total.failed} failed; errors of {min(errors)} to {max(errors)}"
+    _show(f"{model.name}: honest members", text)
+
+
+def throughput(model: Model, args: argparse.Namespace) -> None:
+    """The leader and its auditor share a core, and a member has the other."""
+
+    def rate(*flags: str) -> tuple[float, int]:
+        with _leading(model, *flags, own=model.layers // 2 + 6, core=0) as group:
+            _ready(group, name := group.join(model.room(model.layers // 2 + 6), core=1))
+            _ask(range(32), 32, 4)
+            started = time.monotonic()
+            _ask(range(32, 32 + args.requests), 64, 32)
+            return round(32 * args.requests / (time.monotonic() - started), 1), _counts(
+                group, name
+            ).passed
+
+    rounds = [(rate(), rate("--audit-rate=0")) for _ in range(args.rounds)]
+    ratio = statistics.median(audited[0] / plain[0] for audited, plain in rounds)
+    _show(f"{model.name}: tokens/s over no audits", f"{ratio:.2f}; with audits done: {rounds}")
+
+
+PARTS = {each.__name__: each for each in (cheats, sampling, honest, throughput)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", choices=[[], *PARTS], metavar="|".join(PARTS))
+    parser.add_argument("--models", nargs="+", choices=["360M", "experts"])
+    parser.add_argument("--audits", type=int, default=1000, help="of honest members")
+    parser.add_argument("--trials", type=int, default=12, help="of `sampling`")
+    parser.add_argument("--judging-s", type=float, default=20, help="to wait for its verdicts")
+    parser.add_argument("--requests", type=int, default=400, help="of `throughput`")
+    parser.add_argument("--rounds", type=int, default=3)
+    args = parser.parse_args()
+    try:
+        tuned, base = fetch_model(f"{_NAME}-Instruct"), fetch_model(_NAME)
+        isolate()
+        with tempfile.TemporaryDirectory(prefix="p2p-bench-") as scratch:
+            made = [Path(scratch, name) for name in "01"]
+            for folder in made:
+                derive = [sys.executable, "-m", "benchmarks.derived", "experts"]
+                subprocess.run([*derive, str(tuned), str(folder), folder.name], check=True)
+            models = [
+                Model("360M", tuned, base, 32, 20.5e6, 108e6),
+                Model("experts", made[0], made[1], 8, 3.95e6, 26.5e6),
+            ]
+            for part, model in itertools.product(args.parts or PARTS, models):
+                if model.name in (args.models or [model.name]):
+                    PARTS[part](model, args)
+    except P2PError as error:
+        sys.exit(f"error: {error}")
+
+
+if __name__ == "__main__":
+    main()

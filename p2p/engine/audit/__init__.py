@@ -1,0 +1,1 @@
+"""A pool's auditor: computes members' layers again, on the leader's CPU."""
