@@ -1,11 +1,13 @@
 """Answers every request at once, with one chat completion. It prints its base URL.
 
 It reads no more HTTP than it must, so that the client is what a benchmark measures.
+`GET /v1/seen` says how many requests have come since it was last asked, and when the first did.
 """
 
 import asyncio
 import json
 import re
+import time
 from typing import Any
 
 import uvloop
@@ -21,14 +23,20 @@ _BODY = json.dumps(
         "usage": {"prompt_tokens": 70, "completion_tokens": 58, "total_tokens": 128},
     }
 )
-_RESPONSE = (
-    f"HTTP/1.1 200 OK\r\nContent-Type: application/json\r\nContent-Length: {len(_BODY)}\r\n\r\n"
-    f"{_BODY}"
-).encode()
 _LENGTH = re.compile(rb"content-length: *(\d+)", re.IGNORECASE)
 
 
+def _response(body: str) -> bytes:
+    head = f"HTTP/1.1 200 OK\r\nContent-Type: application/json\r\nContent-Length: {len(body)}"
+    return f"{head}\r\n\r\n{body}".encode()
+
+
+_RESPONSE = _response(_BODY)
+
+
 class _Connection(asyncio.Protocol):
+    requests, first_at = 0, 0.0
+
     def connection_made(self, transport: Any) -> None:
         self._write, self._received = transport.write, b""
 
@@ -38,6 +46,13 @@ class _Connection(asyncio.Protocol):
         length = _LENGTH.search(head)
         if is_whole and len(body) >= (int(length[1]) if length else 0):
             self._received = b""
+            if head.startswith(b"POST"):
+                _Connection.requests += 1
+                _Connection.first_at = _Connection.first_at or time.monotonic()
+            elif head.startswith(b"GET /v1/seen"):
+                self._write(_response(json.dumps([_Connection.requests, _Connection.first_at])))
+                _Connection.requests, _Connection.first_at = 0, 0.0
+                return
             self._write(_RESPONSE)
 
 

@@ -7,9 +7,10 @@ row groups keep their bytes and places, for a reader that has read the old foote
 
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from itertools import compress
+from itertools import chain, islice
 from operator import attrgetter
 from pathlib import Path
 
@@ -27,6 +28,7 @@ _FULL_GROUPS = 120
 _CHECKPOINT_S = 60
 _JOURNAL_BYTES = 16 * 2**20  # at which a checkpoint comes sooner
 _BATCH_ROWS = 1024
+_KEPT = frozenset((Fate.KEEP, Fate.RESTATE))
 
 
 def read(layout: Layout) -> Iterator[Result]:
@@ -47,7 +49,7 @@ def _results(path: Path, names: list[str] | None = None) -> Iterator[Result]:
     try:
         with pq.ParquetFile(path) as file:
             names = names and [name for name in names if name in file.schema_arrow.names]
-            for batch in file.iter_batches(_BATCH_ROWS, columns=names):
+            for batch in file.iter_batches(_BATCH_ROWS, columns=names, use_threads=False):
                 yield from map(columns.to_result, batch.to_pylist())
     except (pa.ArrowException, KeyError):
         raise P2PError(
@@ -72,43 +74,49 @@ class ParquetStore:
         before_change: Callable[[], object],
     ) -> None:
         """Leaves only the results that `judge` keeps, and no journal."""
+
+        def reviewed(path: Path, fates: list[Fate]) -> Iterator[pa.Table]:
+            left = iter(fates)
+            for group in _groups(path):
+                own = list(islice(left, group.num_rows))
+                for result in _as_results(group.filter([f is Fate.SET_ASIDE for f in own])):
+                    restate(result)  # It may have no key yet.
+                    put_aside(result)
+                group = group.filter([fate in _KEPT for fate in own])
+                if group.num_rows:
+                    is_right = Fate.RESTATE not in own and group.schema.equals(self._schema)
+                    is_right = is_right and not group["key"].null_count
+                    yield group if is_right else self._restated(group, restate)
+            before_change()
+
         for path in self._layout.tables():
             self._last = int(path.stem[-6:])
-            results = list(_results(path, columns.WITHOUT_RESPONSE))
-            fates = [*map(judge, results)]
-            if {*fates} != {Fate.KEEP} or not pq.read_schema(path).equals(self._schema):
-                table = pa.concat_tables(self._groups(path))
-                for batch in table.filter([f is Fate.SET_ASIDE for f in fates]).to_batches(
-                    _BATCH_ROWS
-                ):
-                    for row in batch.to_pylist():
-                        restate(result := columns.to_result(row))  # It may have no key yet.
-                        put_aside(result)
-                before_change()
-                self._replace(path, table, results, [f in (Fate.KEEP, Fate.RESTATE) for f in fates])
+            fates = [*map(judge, _results(path, columns.WITHOUT_RESPONSE))]
+            if _KEPT.isdisjoint(fates):  # `datasets` cannot read a file with no rows.
+                deque(reviewed(path, fates), maxlen=0)
+                path.unlink()
+            elif {*fates} != {Fate.KEEP} or not pq.read_schema(path).equals(self._schema):
+                self._write(path, reviewed(path, fates))
 
         def is_kept(result: Result) -> bool:
             if (fate := judge(result)) is Fate.SET_ASIDE:
                 put_aside(result)
-            return fate in (Fate.KEEP, Fate.RESTATE)
+            return fate in _KEPT
 
         for path in self._layout.journals():
             self._fold(path, is_kept)
             before_change()
             path.unlink()
 
-    def _replace(
-        self, path: Path, table: pa.Table, results: list[Result], kept: list[bool]
-    ) -> None:
-        if not any(kept):  # `datasets` cannot read a file with no rows.
-            path.unlink()
-            return
-        table = table.filter(kept)
+    def _restated(self, group: pa.Table, restate: Callable[[Result], object]) -> pa.Table:
+        results = list(_as_results(group.select(columns.WITHOUT_RESPONSE)))
+        for result in results:
+            restate(result)
         for name in ("id", "index", "key"):
             field = self._schema.field(name)
-            values = pa.array(map(attrgetter(name), compress(results, kept)), field.type)
-            table = table.set_column(self._schema.get_field_index(name), field, values)
-        self._write(path, [table])
+            values = pa.array(map(attrgetter(name), results), field.type)
+            group = group.set_column(self._schema.get_field_index(name), field, values)
+        return group
 
     def add(self, result: Result) -> None:
         with self._swap:
@@ -141,7 +149,7 @@ class ParquetStore:
         with journal.open("rb") as file:
             for results in _batches(responses.from_lines(file), is_new):
                 tables.append(columns.to_table(results, self._layout.part, self._id_type))
-                if _is_full(*tables):
+                if _fill_a_group(*tables):
                     self._extend(tables)
                     tables = []
         if tables:
@@ -149,33 +157,42 @@ class ParquetStore:
 
     def _extend(self, tables: list[pa.Table]) -> None:
         path = self._layout.table(self._last)
-        groups = [*(self._groups(path) if path.exists() else []), pa.concat_tables(tables)]
-        self._write(path, groups)
-        if _is_full(*groups) or len(groups) >= _FULL_GROUPS:
+        if self._write(
+            path, chain(_groups(path) if path.exists() else (), [pa.concat_tables(tables)])
+        ):
             self._last += 1
 
-    def _groups(self, path: Path) -> list[pa.Table]:
-        with pq.ParquetFile(path) as file:
-            groups = (file.read_row_group(n, use_threads=False) for n in range(file.num_row_groups))
-            return [self._as_today(group) for group in groups]
-
-    def _as_today(self, table: pa.Table) -> pa.Table:
-        """But for its ids, which a row that is about to go may not let change their type."""
-        id_type = str if table.schema.field("id").type == pa.string() else int
-        return columns.upgraded(table, id_type).cast(columns.schema(id_type))
-
-    def _write(self, path: Path, groups: list[pa.Table]) -> None:
+    def _write(self, path: Path, groups: Iterable[pa.Table]) -> bool:
+        """One group in memory at a time. Returns whether the file is full."""
+        rows = size = count = 0
         with (
             disk.replacing(path, self._layout.own("draft")) as file,
             pq.ParquetWriter(file, self._schema, compression="zstd") as writer,
         ):
             for group in groups:
                 writer.write_table(group.combine_chunks())  # Chunks would decide where pages end.
+                rows, size, count = rows + group.num_rows, size + group.nbytes, count + 1
+        pa.default_memory_pool().release_unused()
+        return rows >= FULL_ROWS or size >= FULL_BYTES or count >= _FULL_GROUPS
 
 
-def _is_full(*tables: pa.Table) -> bool:
+def _groups(path: Path) -> Iterator[pa.Table]:
+    """In today's schema, but for the type of their ids, which is known only for rows that stay."""
+    with pq.ParquetFile(path) as file:
+        id_type = str if file.schema_arrow.field("id").type == pa.string() else int
+        for number in range(file.num_row_groups):
+            group = columns.upgraded(file.read_row_group(number, use_threads=False), id_type)
+            yield group.cast(columns.schema(id_type))
+
+
+def _as_results(table: pa.Table) -> Iterator[Result]:
+    for batch in table.to_batches(_BATCH_ROWS):
+        yield from map(columns.to_result, batch.to_pylist())
+
+
+def _fill_a_group(*tables: pa.Table) -> bool:
     rows, size = sum(each.num_rows for each in tables), sum(each.nbytes for each in tables)
-    return rows >= FULL_ROWS or size >= FULL_BYTES
+    return rows >= FULL_ROWS or size >= _JOURNAL_BYTES
 
 
 def _batches(
