@@ -60,3 +60,39 @@ def test_only_the_rows_to_send_reach_the_function(write, function, tmp_path):
 def test_a_function_that_cannot_work_is_refused_at_once(source, message, write, function):
     with pytest.raises(P2PError, match=message):
         Rows(Data(str(write(TEXTS)), "m", **function(source)))
+
+
+def test_a_function_imports_its_neighbours_and_they_count(write, read, function, tmp_path):
+    write("from . import marks\nWORD = 'a' + marks.END", "tools/words.py")
+    write("END = '!'", "tools/marks.py")
+    write("def fail(): raise KeyError(1)", "late.py")
+    write("raise SystemExit", "colorsys.py")
+    write("", "unused.py")
+    settings = function(
+        "import colorsys\n"
+        "from tools.words import WORD\n"
+        "def f(row):\n"
+        "    import late\n"
+        "    return late.fail() if row['id'] == 4 else {'prompt': WORD}\n"
+    )
+    rows = read(path := write(TEXTS), **settings)
+    assert rows[0].body["prompt"] == "a!" and "(late.py line 1)" in rows[4].problem
+    before = Rows(Data(str(path), "m", **settings)).settings()
+    counted = {name.partition("'s ")[2] for name in before} - {""}
+    assert counted == {"tools/words.py", "tools/marks.py", "late.py"}
+
+    write("END = '?'", "tools/marks.py")
+    after = Rows(Data(str(path), "m", **settings))
+    assert next(after.requests()).body["prompt"] == "a?"
+    changed = [name for name, value in after.settings().items() if value != before[name]]
+    assert changed == ["user function's tools/marks.py"]
+    assert not [*tmp_path.rglob("__pycache__")]
+    with pytest.raises(P2PError, match="No module named 'unused'"):
+        read(path, **function("import importlib\nimportlib.import_module('unused')"))
+
+
+def test_generate_refuses_what_needs_a_server(write, requests, function):
+    with pytest.raises(P2PError, match="f is async, and so needs a server"):
+        requests(write(TEXTS), **function("async def f(row, ask): return row"))
+    with pytest.raises(P2PError, match="line 1: an embedding needs a server"):
+        requests(write([{"custom_id": "a", "url": "/v1/embeddings", "body": {"input": "a"}}]))

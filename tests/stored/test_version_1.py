@@ -19,6 +19,7 @@ from p2p.batch.runs.folder import Run
 from p2p.batch.worker.part import Part
 from p2p.batch.worker.work import work
 from p2p.cli.main import main
+from p2p.data.results import parts
 from p2p.data.results.layout import Layout
 from p2p.data.results.ledger import Ledger
 from p2p.data.rows import Rows
@@ -124,6 +125,28 @@ def test_a_killed_batch_resumes(stored, capsys, kind, left):
         import pyarrow.parquet as pq  # It starts threads, which the isolation must precede.
 
         assert sorted(pq.read_table(out)["id"].to_pylist()) == IDS
+
+
+@pytest.mark.parametrize("kind", ["jsonl", "parquet"])
+def test_a_batchs_rows_may_change_once_it_has_resumed(stored, capsys, kind):
+    out, rows = stored / f"batch-{kind}", stored / "batch.jsonl"
+    before = rows.read_text()
+    first, *others = before.splitlines(keepends=True)
+    mended = json.loads(first.replace("one", "mended")) | {"system": "was never sent"}
+    edited = "".join(others) + json.dumps(mended)
+    with StandIn() as server:
+        words = ["batch", "run", "-i", "batch.jsonl", "--model", "m", "--max-tokens", "8"]
+        words += ["--base-url", server.base_url, "--output-dir", str(out), "--output-format", kind]
+        rows.write_text(edited)
+        assert main(words) == 1
+        assert "Put the input back and resume once" in capsys.readouterr().err
+        for text, sent in ((before, None), (edited, ["mended"]), (before, [])):
+            rows.write_text(text)
+            server.seen = []
+            assert main(words) == 0
+            assert sent in (None, server.prompts) and "never sent" not in str(server.seen)
+    results = sorted(parts.read(out, kind, 0, 1), key=lambda each: each.index)
+    assert [each.id for each in results] == IDS and "echo: one" in str(results[0].response)
 
 
 def test_a_run_reports_resumes_and_exports(stored, capsys):

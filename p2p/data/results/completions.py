@@ -70,36 +70,44 @@ def is_answer(record: Any) -> bool:
     return record["finish_reason"] != "error"
 
 
-def stranger(record: dict[str, Any]) -> BadValue:
-    return BadValue(f"{_name(record)} answers none of the prompts. {_OTHER_PROMPTS}")
-
-
-def check_answers(
-    record: dict[str, Any], request: Request, origin_id: str, missing_record: Path | None
-) -> None:
+def mismatch(
+    record: dict[str, Any], request: Request | None, origin_id: str, missing_record: Path | None
+) -> str | None:
+    """Why the record is no answer to the request with its id, if it is not."""
+    if request is None:
+        return f"{_name(record)} answers none of the prompts. {_OTHER_PROMPTS}"
     wanted = {
         "prompt": request.prompt,
         "messages": request.messages,
-        "extra": request.extra or None,
         "n": request.sampling.get("n", record["n"]),
     }
     for key, value in wanted.items():
         if record.get(key) != value:
-            raise BadValue(
+            return (
                 f'{_name(record)} differs from {request.where} in "{key}": '
                 f"{v.show(record.get(key))} against {v.show(value)}. {_OTHER_PROMPTS}"
             )
-    if "origin" in record and record["origin"] != _mark(request, origin_id):
-        if missing_record:
-            raise BadValue(
-                f"{_name(record)} was made with another model, other settings or other sampling "
-                f"values. {missing_record} would say which, but is missing. Resume with the "
-                "command that wrote this file, or choose another --output-file."
-            )
+    if "origin" not in record or record["origin"] == _mark(request, origin_id):
+        return None
+    if missing_record:
         raise BadValue(
-            f"{_name(record)} was made with other sampling values than {request.where} has, or "
-            f"by another run. {_OTHER_PROMPTS}"
+            f"{_name(record)} was made with another model, other settings or other sampling "
+            f"values. {missing_record} would say which, but is missing. Resume with the "
+            "command that wrote this file, or choose another --output-file."
         )
+    return (
+        f"{_name(record)} was made with other sampling values than {request.where} has, or "
+        f"by another run. {_OTHER_PROMPTS}"
+    )
+
+
+def with_extra(record: dict[str, Any], request: Request) -> dict[str, Any]:
+    """A row's other columns are not sent, so its answer outlasts a change to them."""
+    if record.get("extra", {}) == request.extra:
+        return record
+    seal = {key: record[key] for key in ("origin", "n", "version") if key in record}
+    rest = {key: record[key] for key in record if key != "extra" and key not in seal}
+    return rest | ({"extra": request.extra} if request.extra else {}) | seal
 
 
 def _mark(request: Request, origin_id: str) -> str:

@@ -23,7 +23,7 @@ from p2p.locks import Held, Lock
 log = logging.getLogger(__name__)
 
 VERSION = 1  # of the `.origin` file
-BESIDE = (".pending", ".origin")
+BESIDE = (".pending", ".origin", ".superseded")
 _JOURNAL_BYTES = 16 * 2**20  # at which it is emptied, as soon as nothing in it waits
 
 
@@ -42,7 +42,8 @@ class OrderedStore:
 
     def __init__(self, path: Path, count: int) -> None:
         self._name, self._path = path, Path(os.path.realpath(path))
-        self._journal_path, self._record_path = (Path(f"{self._path}{end}") for end in BESIDE)
+        beside = (Path(f"{self._path}{end}") for end in BESIDE)
+        self._journal_path, self._record_path, self._superseded_path = beside
         self._record: _Record | None = None
         self._earlier: Earlier | None = None
         self._files: tuple[disk.Appender, disk.Appender] | None = None
@@ -70,13 +71,20 @@ class OrderedStore:
         if resume and self._path.exists():
             kept = files.read_record(self._record_path, _Record, VERSION)
             missing = None if kept else self._record_path
-            paths = self._path, self._journal_path
+            paths = self._path, self._journal_path, self._superseded_path
             earlier = Earlier(requests, *paths, (kept or self._record).id, missing)
             if kept and any(earlier.marks):
                 origin = kept.origin.resumed_by(origin, self._name, "choose another --output-file")
                 self._record = _Record(VERSION, kept.id, origin)
             elif earlier.has_unmarked and not all(earlier.marks):
                 warn_unrecorded(self._name)
+            if earlier.first_stale:
+                log.warning(
+                    "%d rows have changed, and %d others have no answer. Answers to rows that have "
+                    "changed or gone move to %s, and come back if their rows do.",
+                    *(earlier.changed, earlier.marks.count(0) - earlier.changed),
+                    self._superseded_path,
+                )
             self._earlier = earlier
         return self._record.id
 
@@ -166,6 +174,12 @@ class OrderedStore:
 
         A result leaves the first file only once the journal has it, so a kill loses nothing.
         """
+        if earlier.first_stale:
+            self._superseded_path.touch(self._mode)
+            with disk.replacing(self._superseded_path, self._hidden("draft")) as aside:
+                with self._superseded_path.open("rb") as before:
+                    aside.writelines(line.rstrip(b"\n") + b"\n" for line in before)
+                aside.writelines(earlier.stale())
         self._journal_path.touch(self._mode)
         with disk.replacing(self._journal_path, self._hidden("draft")) as journal:
             for position, data in earlier.out_of_place():

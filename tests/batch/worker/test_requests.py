@@ -4,9 +4,11 @@ import json
 import time
 from email.utils import formatdate
 
+import pyarrow.parquet as pq
 import pytest
 
 from p2p.batch.worker import client, sender
+from p2p.data.cells import without_padding
 from tests.batch.worker.rig import numbered
 
 
@@ -186,3 +188,19 @@ def test_tokens_are_counted_with_and_without_reasoning(rig):
         "reasoning": 12,
         "rows_estimated": 1,
     }
+
+
+def test_token_ids_logprobs_calls_and_reasoning_have_fields_of_their_own(rig):
+    call = {"id": "c", "type": "function", "function": {"name": "f", "arguments": "{}"}}
+    token = {"token": "a", "bytes": [97], "logprob": -0.25}
+    message = {"role": "assistant", "content": "a", "reasoning": "hm", "tool_calls": [call]}
+    chat = {"message": message, "logprobs": {"content": [token | {"top_logprobs": [token]}]}}
+    tops = {"tokens": ["a", "b"], "top_logprobs": [None, {"b": -0.5, "c": -1.5}]}
+    plain = {"text": "ab", "logprobs": tops, "prompt_token_ids": [3], "stop_reason": "."}
+    choices = [each | {"index": at, "token_ids": [7, 8]} for at, each in enumerate((chat, plain))]
+    body = {"choices": choices, "prompt_token_ids": [1, 2]}
+    rig.format = "parquet"
+    rig.write([f"[body]{json.dumps(body)}"])
+    rig.batch()
+    assert pq.read_table(rig.out)["extra"].to_pylist() == [None]
+    assert without_padding(rig.results()[0].response) == body

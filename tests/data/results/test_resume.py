@@ -156,8 +156,8 @@ def test_a_file_that_another_program_saved_is_put_right(out, whole, saved):
 @pytest.mark.parametrize(
     ("changed", "message"),
     [
-        (lambda data: data.replace(b'"c"', b'"x"'), 'line 4: .* from prompt 3 in "prompt": "x"'),
-        (lambda data: data.replace(b'"id": 4', b'"id": "4"'), "line 8: .* none of the prompts"),
+        (lambda data: data.replace(b'"prompt": "', b'"prompt": "x'), 'line 1: .* "prompt": "xa"'),
+        (lambda data: data.replace(b'"id": ', b'"id": 9'), "line 1: .* none of the prompts"),
         (lambda data: data.replace(b'"id": 4', b'"id": [4]'), 'line 8: "id" must be'),
         (lambda data: data.replace(b'"index": 2', b'"index": 3'), 'line 7: "index" must be'),
         (lambda data: data.replace(b'"version": 1', b'"version": 2'), "line 1: .* version 2"),
@@ -178,15 +178,35 @@ def test_a_file_that_is_not_this_runs_is_refused_and_left_alone(out, whole, chan
     assert contents(out.parent) == {out.name: changed(whole)}
 
 
-@pytest.mark.parametrize(("key", "change"), [("n", {"n": 2}), ("extra", {"answer": 5})])
-def test_a_row_that_has_changed_is_refused(read, out, key, change):
-    row = {"id": "q", "messages": [{"role": "user", "content": "b"}], "answer": float("nan")}
-    with ResultWriter(read([row]), out) as writer:
-        finish(writer, 0)
-    with ResultWriter(read([row]), out, resume=True) as writer:
-        assert list(writer.pending) == []
-    with pytest.raises(P2PError, match=f'differs from p.jsonl line 1 in "{key}"'):
-        ResultWriter(read([row | change]), out, resume=True)
+def test_only_new_and_changed_rows_run_and_an_answer_returns_with_its_row(read, out, caplog):
+    def run(rows, text):
+        with ResultWriter(read(rows), out, resume=True) as writer:
+            for position in writer.pending:
+                writer.finish(position, [Completion(0, text, "stop", [1])], prompt_tokens=1)
+        return [json.loads(line) for line in out.read_text().splitlines()]
+
+    a, b, c, d, e = first = [{"id": name, "prompt": name} for name in "abcde"]
+    before = run(first, "old")
+    edited = [{"id": "z", "prompt": "z"}, e, a | {"label": 5}, b | {"prompt": "B"}, c | {"seed": 1}]
+    after = run(edited, "new")
+    assert [(line["id"], line["completion"]) for line in after] == [
+        *zip("zeabc", ["new", "old", "old", "new", "new"], strict=True)
+    ]
+    assert after[2]["extra"] == {"label": 5}
+    assert "2 rows have changed, and 1 others have no answer" in caplog.text
+    assert run([a, b, c, d, e], "never") == before
+    assert run(edited, "never") == after
+
+
+def test_a_kill_while_answers_are_set_aside_loses_none(tmp_path):
+    out, others = tmp_path / "run" / "out.jsonl", requests_from_texts(["a", "b", "x", "d", "e"])
+    with ResultWriter(others, out) as writer:
+        finish(writer, *ALL)
+    before = out.read_bytes()
+    for path, _ in kills(out, {0, 3, 4}):
+        with ResultWriter(others, path, resume=True) as writer:
+            assert not writer.pending
+        assert path.read_bytes() == before
 
 
 def test_another_origin_is_refused_by_name_and_without_its_record_too(out):
@@ -226,7 +246,7 @@ def test_error_records_alone_bind_nothing(read, out):
 
 
 @pytest.mark.parametrize(("then", "now"), [({}, {"seed": 1}), ({"seed": 1}, {"seed": 2})])
-def test_a_row_whose_own_sampling_values_changed_is_refused(read, out, then, now):
+def test_a_file_whose_every_row_has_other_sampling_values_is_refused(read, out, then, now):
     with ResultWriter(read([{"prompt": "a"} | then]), out) as writer:
         finish(writer, 0)
     with pytest.raises(P2PError, match=r"other sampling values than p\.jsonl line 1"):
