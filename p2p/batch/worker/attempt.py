@@ -75,13 +75,15 @@ class _Attempt:
     async def _until_healthy(self) -> None:
         how, problem = self._job.server, "it does not answer"
         try:
-            async with asyncio.timeout(how.health_wait_s):
+            async with asyncio.timeout(how.health_wait_s) as limit:
                 for looks in itertools.count():
                     if not (found := await self._client.ill_health()):
                         return
                     if not looks:
                         log.info("waiting up to %g s for the server: %s", how.health_wait_s, found)
                     problem = found
+                    if self._server.is_waiting:
+                        limit.reschedule(asyncio.get_running_loop().time() + how.health_wait_s)
                     await asyncio.sleep(min(_LOOK_S * (1 + looks / 4), 2, how.health_interval_s))
         except TimeoutError:
             raise ServerFault(

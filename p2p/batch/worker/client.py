@@ -72,23 +72,33 @@ class Client:
 
     async def post(self, path: str, data: bytes) -> Reply:
         flaw = _flaw_of_vectors if path == EMBEDDING else _flaw
-        return await self._post(f"{self._server.base_url}{path}", data, flaw)
+        with self._server.routed(data) as base_url:
+            return await self._post(f"{base_url}{path}", data, flaw)
+
+    @property
+    def is_server_waiting(self) -> bool:
+        return self._server.is_waiting
 
     async def count_tokens(self, text: str) -> int | None:
         """By the tokenizer of the worker's own pipeline."""
         data = msgspec.json.encode({"prompt": text, "add_special_tokens": False})
-        with suppress(aiohttp.ClientError, OSError, ValueError, KeyError):
+        errors = aiohttp.ClientError, OSError, ValueError, KeyError
+        with suppress(*errors), self._server.routed(b"") as base_url:
             async with asyncio.timeout(_HEALTH_S):
-                async with self._request("POST", f"{self._root}/tokenize", data) as response:
+                async with self._request("POST", f"{_root(base_url)}/tokenize", data) as response:
                     return (await response.json())["count"]
         return None
 
     async def ill_health(self) -> str | None:
-        """None if the server is ready. One with no /health is asked for its models."""
-        if self._server.base_url is None:
+        """None if each of the server's replicas is ready."""
+        if not (base_urls := self._server.base_urls):
             return "it is not listening yet"
+        return next(filter(None, await asyncio.gather(*map(self._ill_health, base_urls))), None)
+
+    async def _ill_health(self, base_url: str) -> str | None:
+        """One with no /health is asked for its models."""
         try:
-            for url in (f"{self._root}/health", f"{self._server.base_url}/models"):
+            for url in (f"{_root(base_url)}/health", f"{base_url}/models"):
                 async with asyncio.timeout(_HEALTH_S), self._request("GET", url) as response:
                     if response.status >= 500:
                         why = _message(_parsed(await _read(response) or b""))
@@ -104,14 +114,12 @@ class Client:
     def end_overdue(self) -> None:
         """Time in the server's queue does not count, for as long as that queue moves."""
         now = time.monotonic()
+        if self._server.is_waiting:
+            self._queue_moved_at = now
         if now - self._queue_moved_at > self._timeout_s:
             for timeout, sent_at in self._open.items():
                 if now - sent_at > self._timeout_s and timeout.when() is None:
                     timeout.reschedule(0)
-
-    @property
-    def _root(self) -> str:
-        return (self._server.base_url or "").removesuffix("/v1")
 
     def _request(self, method: str, url: str, data: bytes | None = None) -> Any:
         if url not in self._proxies:
@@ -171,6 +179,10 @@ class Client:
 
     def _clean(self, message: str) -> str:
         return printable(" ".join(self._server.redacted(message).split())[:_MAX_MESSAGE])
+
+
+def _root(base_url: str) -> str:
+    return base_url.removesuffix("/v1")
 
 
 def _proxy(url: str) -> str | None:

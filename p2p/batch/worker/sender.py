@@ -178,7 +178,9 @@ class Sender:
                     return replace(reply, verdict=Verdict.REFUSED)
             else:
                 strikes = 0
-            if time.monotonic() - self._answered_at + reply.retry_after_s > patience_s:
+            if self._client.is_server_waiting:
+                self._answered_at = time.monotonic()
+            elif time.monotonic() - self._answered_at + reply.retry_after_s > patience_s:
                 raise ServerFault(f"the server is busy for over {patience_s:g} s ({_told(reply)}).")
             await self._pause(tries, reply.retry_after_s)
             tries += 1

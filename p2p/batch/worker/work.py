@@ -127,6 +127,8 @@ def _work_on(part: Part, server: Server, stop: Stop) -> Progress:
                         tracker.start()
                     with closing(part):  # before the server, which may be slow to end
                         attempt.run(part, server, stop, tracker)
+                    if not part.rows_left:
+                        server.finish()
         if part.rows_left and not stop.signal:
             raise P2PError(f"rank {part.job.part} in {part.layout.folder} has results of others.")
         part.end()
