@@ -137,8 +137,8 @@ def _serve(
             log.info("%s", directions(os.environ, scheme, listener.port, place, has_key))
 
     requests = (settings.max_num_seqs or _USUALLY_AT_ONCE) if done_file else 1
-    pooling = leading(settings, requests, not done_file, 1) if settings.leads_a_pool else None
-    with pooling or nullcontext() as pool, launch.lead(build, settings, pool) as server:
+    led = leading(settings, requests, not done_file, 1) if settings.leads_a_pool else None
+    with led or nullcontext() as pool, launch.lead(build, settings, pool, may_embed=True) as server:
         listener.hand_over()
         try:
             with Drain(settings.drain_timeout, server.leader.is_whole, server.drain) as drain:

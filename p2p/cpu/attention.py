@@ -111,7 +111,7 @@ class PagedAttention(AttentionImpl):
         sinks: torch.Tensor | None = None,
     ) -> None:
         if attn_type != AttentionType.DECODER:
-            raise P2PError("a model with an encoder needs a GPU.")
+            raise P2PError("a model with an encoder and a decoder needs a GPU.")
         self.num_heads, self.num_kv_heads, self.head_size = num_heads, num_kv_heads, head_size
         self.scale, self.kv_cache_dtype, self.sinks = float(scale), kv_cache_dtype, sinks
         slopes, no_sinks = np.zeros(num_heads, np.float32), np.full(num_heads, -np.inf, np.float32)

@@ -84,6 +84,8 @@ class PortableCpuPlatform(CpuPlatform):
     ) -> str:
         if attn_selector_config.use_sparse:
             raise P2PError("sparse attention needs a GPU.")
+        if attn_selector_config.attn_type == "encoder_only":
+            return "p2p.cpu.encoder.EncoderBackend"
         if attn_selector_config.use_mla:
             return "p2p.cpu.latent.LatentBackend"
         return "p2p.cpu.attention.PagedBackend"

@@ -25,7 +25,7 @@ from p2p.protocol import speculation as drafting
 from p2p.protocol.messages import Assignment, Setup
 from p2p.protocol.options import LIMITS, adopt
 from p2p.protocol.speculation import MAX_DRAFT_TOKENS, Speculation, is_lookup, with_schedule
-from p2p.shards import adapters
+from p2p.shards import adapters, pooling
 from p2p.shards.locate import StageWeights
 
 # What stages that share a GPU take of it between them, unless the user says.
@@ -129,9 +129,8 @@ def build_config(
         arguments["load_format"] = loader.register(weights)
     args = EngineArgs(model=str(weights.folder), **arguments)
     config = args.create_engine_config(UsageContext.LLM_CLASS)
-    if config.model_config.runner_type != "generate":
-        architecture = config.model_config.architecture
-        raise P2PError(f"{architecture} does not generate text: vLLM runs it as a pooling model.")
+    if on_ring and config.model_config.runner_type != "generate":
+        raise P2PError(pooling.ONE_STAGE_ONLY)
     if on_ring and config.model_config.architecture in _FAIL_WHEN_SPLIT:
         raise P2PError(failures.ONE_STAGE_ONLY)
     if speculation and "num_speculative_tokens" not in speculation:

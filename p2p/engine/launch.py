@@ -52,6 +52,7 @@ class Engine(Protocol):
 
 E = TypeVar("E", bound=Engine)
 _MakeNode = Callable[[ForkServer, socket.socket], "Node"]
+_Configure = Callable[[Seat, Assignment], Any]
 _Led = tuple[Seat, Assignment, Ring | None, watchdog.Progress]
 
 
@@ -101,31 +102,35 @@ def generator(leader: Leader) -> "Generator":
 
 @contextmanager
 def lead(
-    build: Callable[[Leader], E], settings: Settings, pool: Leading | None = None
+    build: Callable[[Leader], E],
+    settings: Settings,
+    pool: Leading | None = None,
+    may_embed: bool = False,
 ) -> Iterator[E]:
     """Be rank 0, or a pool's leader. Leaving the context ends the run on every stage."""
     adapters_of(settings)  # A bad one is refused before any process starts.
+    configure = _configure_pool if pool else _configure if may_embed else _configure_generating
     with ExitStack() as running:
         if pool is not None:
             first, assignment, ring, progress = _lead_pool(pool, running)
         else:
-            first, assignment, ring, progress = _lead_ranks(settings, running)
+            first, assignment, ring, progress = _lead_ranks(settings, configure, running)
         with explained(0, "starting"):
-            config = (_configure_pool if pool else _configure)(first, assignment)
+            config = configure(first, assignment)
             engine = build(Leader(first.settings, config, assignment.split, ring, progress))
         log.info("ready")
         yield engine
     engine.close()
 
 
-def _lead_ranks(settings: Settings, running: ExitStack) -> _Led:
+def _lead_ranks(settings: Settings, configure: _Configure, running: ExitStack) -> _Led:
     if settings.stages:
         settings = settings.model_copy(update=_NO_LINKS)
     holdings = _find_holdings(settings)
     first = holdings[0]
     if first.preview is not None:
         split = first.offer.split or ()
-        rehearsal.run(first, Assignment(split, str(first.preview()), {}, None), _configure)
+        rehearsal.run(first, Assignment(split, str(first.preview()), {}, None), configure)
     if settings.stage_count == 1:
         assignment = first.prepare(handshake.agree([first.offer], settings.layers))
         return first, assignment, None, running.enter_context(watchdog.watching(settings))
@@ -161,6 +166,16 @@ def _configure(first: Seat, assignment: Assignment) -> Any:
     from p2p.engine.config import scheduler_config
 
     return scheduler_config(first, assignment)
+
+
+def _configure_generating(first: Seat, assignment: Assignment) -> Any:
+    config = _configure(first, assignment)
+    if config.model_config.runner_type != "generate":
+        raise P2PError(
+            f"{config.model_config.architecture} does not generate text: vLLM runs it as a pooling "
+            "model. For embeddings, use `p2p serve` or `p2p batch run`."
+        )
+    return config
 
 
 def _configure_pool(first: Seat, assignment: Assignment) -> Any:

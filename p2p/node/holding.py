@@ -12,6 +12,7 @@ from p2p.planning.pacing import max_depth
 from p2p.protocol import handshake, options
 from p2p.protocol.messages import Assignment, Offer
 from p2p.settings import Settings
+from p2p.shards import pooling
 from p2p.shards.adapters import Adapter, read_adapters
 from p2p.shards.config import parse_config
 from p2p.shards.locate import StageSource, StageWeights, locate
@@ -83,6 +84,9 @@ def find_source(settings: Settings, rank: int) -> StageSource:
     source = locate(
         settings.model, rank, stages, revision=settings.revision, cache_dir=settings.download_dir
     )
+    runner = settings.engine_options.get("runner", "auto")
+    if stages > 1 and (runner == "pooling" or (runner == "auto" and source.is_embedder)):
+        raise P2PError(pooling.ONE_STAGE_ONLY)
     options.check_heads(settings.engine_options, parse_config(source.config, "config.json").text)
     return source
 

@@ -11,7 +11,6 @@ from p2p.serve.refusals import Answer
 HEALTH = ("/health", "/ping")
 # vLLM's own check of the key covers /v1, and leaves /invocations and /tokenize open.
 _OPEN = (*HEALTH, "/metrics", "/ring", "/")
-_POOLING = ("embeddings", "embed", "pooling", "classify", "score", "rerank")
 
 
 @dataclass(frozen=True)
@@ -36,8 +35,6 @@ class Gate:
             return refusals.error(401, "the challenge was not made with this server's API key.")
         if path not in _OPEN and not self.has_key(headers):
             return refusals.error(401, refusals.NO_KEY)
-        if path.rpartition("/")[2] in _POOLING:
-            return refusals.error(400, refusals.NO_POOLING)
         length = headers.get("content-length") or ""
         if length.isdecimal() and float(length) > refusals.MAX_BODY_BYTES:
             return refusals.error(413, refusals.TOO_LARGE)

@@ -20,6 +20,8 @@ from p2p.serve.refusals import Answer
 
 _LOOK_S = 0.1
 _NEED_NO_RING = ("tokenize", "detokenize", "count_tokens", "render", "cancel")
+_POOLING = ("embeddings", "embed", "pooling", "classify", "score", "rerank")
+_GENERATING = ("completions", "responses", "messages")
 
 
 class OwnOrigins:
@@ -44,7 +46,9 @@ class Middleware:
         max_queued: int,
         keep_alive_s: float,
         pool_file: Path | None = None,
+        generates: bool = True,
     ) -> None:
+        self._generates = generates
         self._app, self._gate, self._latest = app, gate, latest
         self._max_running, self._max_queued = max_running, max_queued
         self._keep_alive_s, self._pool_file = keep_alive_s, pool_file
@@ -80,6 +84,8 @@ class Middleware:
 
     async def _run(self, path: str, scope: Scope, receive: Receive, send: Send) -> Answer | None:
         """None if vLLM has answered."""
+        if path.rpartition("/")[2] in (_POOLING if self._generates else _GENERATING):
+            return refusals.error(400, refusals.NO_POOLING if self._generates else refusals.NO_TEXT)
         if self._open >= self._max_running + self._max_queued:
             return refusals.error(503, f"the queue is full: {self._open} requests are open.")
         self._open += 1

@@ -10,6 +10,7 @@ BROKEN_WAIT_S = 10  # how long a new request waits for a broken ring
 
 NO_KEY = "send this server's API key as `Authorization: Bearer KEY`."
 NO_POOLING = "this server generates text. It has no embeddings or scores."
+NO_TEXT = "this server has a pooling model, which generates no text. Ask /v1/embeddings."
 TOO_LARGE = f"a request may be {MAX_BODY_BYTES // 2**20} MiB long at most."
 
 _KINDS = {

@@ -12,7 +12,7 @@ import msgspec
 
 from p2p.errors import P2PError
 from p2p.files import replace
-from p2p.shards import renumbered
+from p2p.shards import pooling, renumbered
 from p2p.shards.checkpoint import Checkpoint, read_checkpoint
 from p2p.shards.config import Config, read_config
 from p2p.shards.files import disk_errors
@@ -48,6 +48,7 @@ class StageSource:
     fingerprint: str  # the same for a model, its copies and its shards
     layers_fingerprint: str | None = None  # of a renumbered shard's own layers
     has_draft_head: bool = False
+    is_embedder: bool = False  # by its files. vLLM knows others by their architecture
     # The same files as a prime-vllm shard, where only the name says so. The stages then compare.
     as_shard: "StageSource | None" = None
     _digest: Callable[[], str | None] = field(repr=False, compare=False)
@@ -115,6 +116,7 @@ def locate(
         revision=store.revision,
         fingerprint=checkpoint.fingerprint,
         has_draft_head=has_draft_head((t.name for t in layout.last), config.num_layers),
+        is_embedder=pooling.is_embedder(store),
         as_shard=as_renumbered(*named) if named else None,
         _digest=lambda: checkpoint.digest,
         _prepare=partial(_prepare_whole, checkpoint, rank, cache),

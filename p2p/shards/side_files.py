@@ -6,6 +6,7 @@ Only known names do, since a model's folder may also hold training data, scripts
 import re
 from collections.abc import Collection, Iterator
 
+from p2p.shards import pooling
 from p2p.shards.files import MIB
 from p2p.shards.store import TEMPLATES, Store
 
@@ -46,6 +47,8 @@ def find_side_files(store: Store, among: Collection[str]) -> list[str]:
     found = {n for n in among if _READ_BY_LOADERS.fullmatch(n) or FOR_READERS.fullmatch(n)}
     if "params.json" in among and any(map(_MISTRAL.fullmatch, among)):
         found.add("params.json")  # elsewhere the name is that of a training run's settings
+    if pooling.MODULES in among:
+        found |= {name for name in pooling.module_files(store) if name in among}
     unread = list(filter(_NAMES_CODE.fullmatch, found))
     while unread:
         if (file := unread.pop()) not in store.sizes:

@@ -11,6 +11,7 @@ from p2p.shards.files import CHUNK_BYTES, as_utf8, disk_errors, is_inside, size_
 
 COMMIT = re.compile(r"[0-9a-f]{40}")
 TEMPLATES = "additional_chat_templates"
+_MODULES = "[0-9]*_*"  # the folders of Sentence Transformers, as in 1_Pooling
 
 
 @dataclass(frozen=True)
@@ -100,7 +101,7 @@ class Store:
 
 
 def list_folder(folder: Path) -> dict[str, int]:
-    paths = [*folder.iterdir(), *folder.glob(f"{TEMPLATES}/*")]
+    paths = [*folder.iterdir(), *folder.glob(f"{TEMPLATES}/*"), *folder.glob(f"{_MODULES}/*")]
     return {str(p.relative_to(folder)): p.stat().st_size for p in paths if p.is_file()}
 
 

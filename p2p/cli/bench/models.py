@@ -14,7 +14,7 @@ from pathlib import Path
 from huggingface_hub import snapshot_download
 
 kinds = ["*.json", "*.txt", "*.jinja", "*.model", "*.py", "*.safetensors"]
-files = dict(allow_patterns=kinds, ignore_patterns="*/*")
+files = dict(allow_patterns=kinds, ignore_patterns="[!0-9]*/*")  # but keep 1_Pooling
 files |= dict(revision=sys.argv[2] or None, cache_dir=sys.argv[3] or None)
 try:
     folder = snapshot_download(sys.argv[1], local_files_only=True, **files)

@@ -18,6 +18,7 @@ from p2p.serve.gate import HEALTH, Gate
 _RELAYED = (
     *("/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/messages"),
     *("/v1/messages/count_tokens", "/tokenize", "/detokenize", "/invocations"),
+    *("/v1/embeddings", "/pooling", "/classify", "/score", "/v1/score", "/rerank", "/v1/rerank"),
 )
 # The parts of a prompt, in the order in which a model reads them.
 _PROMPT = ("system", "instructions", "tools", "messages", "input", "prompt")

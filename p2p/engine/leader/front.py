@@ -91,11 +91,11 @@ class _Server:
 
         self._app = app
         get_prometheus_registry().register(metrics.RingCollector(self.latest))
+        get_prometheus_registry().register(metrics.AuditCollector(self._start.pool_file))
         room = self._config.scheduler_config.max_num_seqs, self._connect.max_queued
         gate, keep_alive_s = self._start.gate, args.sse_keep_alive_interval
-        app.add_middleware(
-            middleware.Middleware, gate, self.latest, *room, keep_alive_s, self._start.pool_file
-        )
+        kind = self._start.pool_file, self._config.model_config.runner_type == "generate"
+        app.add_middleware(middleware.Middleware, gate, self.latest, *room, keep_alive_s, *kind)
         args.allowed_origins, args.sse_keep_alive_interval = list(gate.origins.allowed), 0
         add_vllms()
         app.add_middleware(middleware.OwnOrigins, gate.origins)

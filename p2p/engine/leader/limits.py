@@ -34,17 +34,19 @@ def check(request: EngineCoreRequest, config: VllmConfig) -> None:
     params, vocabulary = request.sampling_params, config.model_config.get_vocab_size()
     if request.mm_features and config.parallel_config.pipeline_parallel_size > 1:
         raise VLLMValidationError("a model in several stages takes only text.")
+    for name, token in _largest_ids(request):
+        if token >= vocabulary:
+            raise VLLMValidationError(
+                f"{name} holds token {token}, and this model's tokens end at {vocabulary - 1}."
+            )
+    if params is None:  # It asks a pooling model.
+        return
     for name, count, most in _counts(params, vocabulary):
         if count > most:
             raise VLLMValidationError(f"{name} asks for {count} tokens, and {most} are allowed.")
     for name, value, low, high in _ranges(params, config.model_config.max_model_len):
         if not low <= value <= high:
             raise VLLMValidationError(f"{name} must be from {low} to {high}, not {value}.")
-    for name, token in _largest_ids(request):
-        if token >= vocabulary:
-            raise VLLMValidationError(
-                f"{name} holds token {token}, and this model's tokens end at {vocabulary - 1}."
-            )
     try:
         # Each process that receives the values checks them again, now with all that was added.
         steps.sampling_decoder.decode(steps.sampling_encoder.encode(params))
@@ -77,6 +79,8 @@ def _largest_ids(request: EngineCoreRequest) -> Iterator[tuple[str, int]]:
     params, prompt = request.sampling_params, request.prompt_token_ids
     if prompt is not None and not request.mm_features:
         yield "the prompt", int(np.max(prompt))
+    if params is None:
+        return
     yield "bad_words", max(map(max, params.bad_words_token_ids or [[0]]))
     if params.min_tokens:
         yield "the set of stop tokens", max(params.all_stop_token_ids, default=0)

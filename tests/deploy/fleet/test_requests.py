@@ -85,7 +85,6 @@ def test_strangers_and_bad_requests_are_refused_before_any_replica_sees_them(two
         ("/v1/completions", b'{"prompt": ' + b"[" * 100_000, 400, "JSON"),
         ("/v1/completions", b'{"model": "other", "prompt": "x"}', 404, "serves 'tiny'"),
         ("/v1/completions", iter([b" " * 2**20] * (MAX_BODY_BYTES // 2**20 + 1)), 413, "32 MiB"),
-        ("/v1/embeddings", b"{}", 400, "generates text"),
         ("/v1/files", b"{}", 404, "POST /v1/files"),
     ]:
         answer = fleet.request("POST", path, content=body)
