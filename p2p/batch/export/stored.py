@@ -17,7 +17,6 @@ from p2p.data.results.layout import Layout
 from p2p.data.results.responses import Result
 from p2p.errors import P2PError
 
-_ROWS = 4096
 _BYTES = 2 * 2**20  # As Python's objects, logprobs take some twenty times as much.
 _SCHEMA = columns.schema(str)
 _encode = msgspec.json.Encoder().encode
@@ -74,13 +73,21 @@ def _as_they_are(results: list[Result]) -> pa.Table:
 def _tables(path: Path) -> Iterator[pa.Table]:
     try:
         with pq.ParquetFile(path) as file:
-            for batch in file.iter_batches(_ROWS, use_threads=False):
+            for batch in file.iter_batches(_rows_at_once(file.metadata), use_threads=False):
                 for piece in pieces(pa.table(batch), _BYTES):
                     yield columns.upgraded(piece, str).combine_chunks()
     except (pa.ArrowException, KeyError):
         raise P2PError(
             f"{path} is damaged, or not from `p2p batch`. Remove it, and its rows run again."
         ) from None
+
+
+def _rows_at_once(file: pq.FileMetaData) -> int:
+    """Tokens that repeat take little room in the file, and a number each in memory."""
+    groups = [*map(file.row_group, range(file.num_row_groups))]
+    values = sum(each.column(at).num_values for each in groups for at in range(each.num_columns))
+    size = sum(each.total_byte_size for each in groups) + 8 * values
+    return max(1, 2 * _BYTES * file.num_rows // max(size, 1))
 
 
 def _texts(table: pa.Table) -> pa.Array:

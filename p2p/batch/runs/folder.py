@@ -89,8 +89,7 @@ class Run:
         return hashlib.sha256(bytes(self.folder)).hexdigest()[:16]
 
     def check_part(self, part: int) -> None:
-        if part not in self.parts:
-            raise P2PError(f"this run has parts 0 to {self.parts[-1]}, and no part {part}.")
+        check_part(self.parts, part)
 
     def config(self) -> Config:
         base, variables = Path(self.record.base), self.record.variables
@@ -150,6 +149,11 @@ class Run:
                 if error.errno not in (errno.ENOSPC, errno.EDQUOT):
                     raise P2PError(f"cannot lock {path}: {error.strerror}.") from None
             yield
+
+
+def check_part(parts: range, part: int) -> None:
+    if part not in parts:
+        raise P2PError(f"this run has parts 0 to {parts[-1]}, and no part {part}.")
 
 
 def part_name(part: int) -> str:

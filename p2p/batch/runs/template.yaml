@@ -32,6 +32,7 @@ num_data_shards:  # parts, a job each; one for each replica by default
 model:  # a Hub name, a folder, or a folder of shards
 engine_args:  # flags of `p2p serve`; a stage uses all of its node's GPUs by default
   # max-model-len: 8192
+  # data-parallel-size: auto  # a replica on each GPU, for a model that fits one
   # trust-remote-code: true
 # For another server, give a shell line that every node runs, and where the first node listens.
 # The line may use $MASTER_NODE, a free $SERVER_PORT and $SLURM_*. A URL alone is a running server.

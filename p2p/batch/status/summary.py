@@ -13,7 +13,7 @@ import msgspec
 
 from p2p.batch.folders import Batch, Size, Worker
 from p2p.batch.progress import Cause, Progress
-from p2p.batch.runs.folder import Setbacks
+from p2p.batch.runs.folder import Setbacks, check_part
 from p2p.data.folders import files_under, matches
 from p2p.deploy.cluster.slurm import SlurmError
 from p2p.errors import P2PError
@@ -74,8 +74,8 @@ class Status(Counts):
 
 
 def look(batch: Batch, only: Sequence[int] = ()) -> Status:
-    for number in set(only) - set(batch.parts):
-        raise P2PError(f"this run has parts 0 to {batch.parts[-1]}, and no part {number}.")
+    for number in only:
+        check_part(batch.parts, number)
     numbers, warnings = sorted(set(only)) or batch.parts, []
     try:
         queue = batch.workers()

@@ -13,7 +13,7 @@ from p2p.batch.export.tables import Format
 from p2p.batch.folders import open_batch
 from p2p.cli import inputs
 from p2p.cli.batch import _flags
-from p2p.data.spec import Api, Data
+from p2p.data.spec import Data
 from p2p.errors import P2PError
 
 _FORMATS: dict[str, Format] = {".parquet": "parquet", ".jsonl": "jsonl", ".ndjson": "jsonl"}
@@ -33,13 +33,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     about = "As for `p2p batch run`, where its output folder lacks them or the input has moved."
     group = parser.add_argument_group("input", about)
-    add = group.add_argument
-    add("--input", "-i", help=inputs.SOURCES)
-    inputs.add_reading_flags(group)
-    add("--api-type", choices=get_args(Api))
-    add("--system", metavar="TEXT")
-    add("--num-samples", type=_flags.positive, metavar="N")
-    add("--sample-seed", type=int, metavar="N")
+    _flags.add_input(group, required=False)
+    group.add_argument("--system", metavar="TEXT")
 
 
 def run(args: argparse.Namespace) -> None:

@@ -7,11 +7,9 @@ import logging
 import os
 import re
 import signal
-from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 from p2p.batch import output
 from p2p.batch.job import Job, Limits, Server, Tracking
@@ -19,11 +17,12 @@ from p2p.batch.progress import Progress
 from p2p.batch.worker import allocation
 from p2p.batch.worker.stop import Stop
 from p2p.cli import inputs
+from p2p.cli.batch._flags import add_input, number, positive
 from p2p.data.escaping import printable
 from p2p.data.results import manifest
 from p2p.data.results.layout import Layout
 from p2p.data.source import digest
-from p2p.data.spec import Api, Data
+from p2p.data.spec import Data
 from p2p.errors import P2PError
 
 log = logging.getLogger(__name__)
@@ -36,30 +35,28 @@ _ENGINE_FLAGS = {
     ("--gpu-memory-utilization",): "the share of each GPU's memory to use",
     ("--max-model-len",): "longest prompt plus answer",
     ("--dtype",): "auto, bfloat16, float16 or float32",
+    ("--data-parallel-size", "-dp"): "replicas on this machine, each with its own GPUs; or auto",
+    ("--invite-file",): "lead a pool, and write its invitation there",
     ("--stages",): "run a pipeline of this many stages on this machine",
 }
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    count, natural, seconds = _number(int, 1), _number(int, 0), _number(float, 0.001)
+    natural, seconds = number(int, 0), number(float, 0.001)
     group = parser.add_argument_group("input")
     add = group.add_argument
-    add("--input", "-i", required=True, help=inputs.SOURCES)
     add("--model", required=True, help="what to run, or what the server calls its model")
-    inputs.add_reading_flags(group)
-    add("--api-type", choices=get_args(Api), help="(default: told from each row)")
-    add("--num-samples", type=count, metavar="N", help="run only a random sample of the rows")
-    add("--sample-seed", type=natural, metavar="N", help="of that sample (default: --seed, or 0)")
+    add_input(group, required=True)
 
     add = inputs.add_request_flags(parser).add_argument
     add("--return-token-ids", action="store_true", help="of the prompt and of each answer")
 
     add = parser.add_argument_group("sending").add_argument
-    add("--max-connections", type=_number(int, 1, 30_000), metavar="N", help="most open requests")
+    add("--max-connections", type=number(int, 1, 30_000), metavar="N", help="most open requests")
     add("--max-retries", type=natural, default=Limits.retries, metavar="N", help="(default: 3)")
     add(
         "--max-consecutive-failures",
-        type=count,
+        type=positive,
         default=Limits.consecutive_failures,
         metavar="N",
         help="after which the server counts as down (default: 20)",
@@ -84,16 +81,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("workers", "By default, the tasks of a job array.").add_argument
     add("--rank", type=natural, metavar="N", help="this worker, from 0")
-    add("--num-workers", type=_number(int, 1, 999_999), metavar="N")
+    add("--num-workers", type=number(int, 1, 999_999), metavar="N")
     add("--replicate", action="store_true", help="each runs all rows, with a seed of its own")
 
     about = "By default the worker starts `p2p serve`, which gets any other flag."
     add = parser.add_argument_group("server", about).add_argument
     add("--base-url", metavar="URL", help="a server to use; its key is read from OPENAI_API_KEY")
     add("--server-command", metavar="LINE", help="a shell line that starts one, on $SERVER_PORT")
-    add("--nodes", type=count, metavar="N", help="that the server spans (default: the job's)")
+    add("--nodes", type=positive, metavar="N", help="that the server spans (default: the job's)")
     add("--health-wait", type=seconds, metavar="SECONDS", help="how long it may take to start")
     add("--server-log", metavar="FILE", type=Path, help="(default: standard error)")
+    add("--invite", action="store_true", help="lead a pool, which machines join with `p2p join`")
     for names, meaning in _ENGINE_FLAGS.items():
         add(*names, metavar="VALUE", help=meaning)
 
@@ -195,6 +193,7 @@ def _began_with(layout: Layout, unseeded: dict[str, Any], seed: int) -> bool:
 def _server(args: argparse.Namespace) -> Server:
     given = {names[0]: getattr(args, names[0][2:].replace("-", "_")) for names in _ENGINE_FLAGS}
     flags = [f"{name}={value}" for name, value in given.items() if value is not None]
+    flags += ["--invite"] * args.invite
     is_own = args.base_url is None and args.server_command is None
     if not (is_own or args.base_url or args.server_command):
         raise P2PError("--base-url or --server-command is empty.")
@@ -221,15 +220,3 @@ def _experiment_id(source: str, model: str) -> str:
     names = (Path(places[0]).stem, Path(places[1]).name)
     digest = hashlib.sha256(json.dumps(places).encode()).hexdigest()[:8]
     return "-".join([*(re.sub(r"[^\w.-]", "_", name)[:40] for name in names), digest])
-
-
-def _number(kind: type, low: float, high: float = 2**53) -> Callable[[str], Any]:
-    def parse(text: str) -> Any:
-        with suppress(ValueError):
-            if low <= (value := kind(text)) <= high:
-                return value
-        what = "a whole number" if kind is int else "a number"
-        limits = f"of at least {low}" if high == 2**53 else f"from {low} to {high}"
-        raise argparse.ArgumentTypeError(f"{text!r} is not {what} {limits}")
-
-    return parse

@@ -83,3 +83,9 @@ def test_chat_makes_a_message_of_text(rig):
     rig.write(["Hi"])
     rig.batch("--chat")
     assert rig.server.seen == [{"model": "m", "messages": [{"role": "user", "content": "Hi"}]}]
+
+
+@pytest.mark.parametrize("flags", [["--invite"], ["-dp", "2"], ["--invite-file", "here"]])
+def test_flags_for_our_own_server_are_refused_beside_another(rig, flags):
+    rig.write(["Hi"])
+    assert "there is no `p2p serve` to pass it to" in rig.batch(*flags, code=1)
