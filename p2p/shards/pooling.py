@@ -3,7 +3,7 @@
 import msgspec
 
 from p2p.errors import P2PError
-from p2p.shards.files import MIB, as_utf8, is_inside
+from p2p.shards.files import MIB, as_utf8, is_inside, parse_object
 from p2p.shards.store import Store
 
 MODULES = "modules.json"
@@ -11,6 +11,7 @@ ONE_STAGE_ONLY = (
     "a pooling model, such as one for embeddings, runs on one stage only, and in no pool. For "
     "more devices, use --tensor-parallel-size or several replicas."
 )
+_LIMITS = "sentence_bert_config.json"
 _FILES = {"Pooling": ("config.json",), "Dense": ("config.json", "model.safetensors")}
 
 
@@ -27,6 +28,14 @@ def module_files(store: Store) -> list[str]:
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise P2PError(f"{store.where(MODULES)} is not a list of modules ({error}).") from None
     return [f"{m.path}/{file}" for m in modules for file in _FILES.get(m.type.split(".")[-1], ())]
+
+
+def max_length(store: Store) -> int | None:
+    """Of a text, in tokens. vLLM takes it over the config's."""
+    if _LIMITS not in store.sizes:
+        return None
+    stated = parse_object(store.read_whole(_LIMITS, MIB), store.where(_LIMITS))
+    return length if type(length := stated.get("max_seq_length")) is int else None
 
 
 def is_embedder(store: Store) -> bool:

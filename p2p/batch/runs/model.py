@@ -8,6 +8,7 @@ from p2p.batch.runs.config import Config
 from p2p.errors import P2PError
 from p2p.node.weights import weigh
 from p2p.settings import Settings
+from p2p.shards import pooling
 from p2p.shards.config import read_config
 from p2p.shards.files import size_text
 from p2p.shards.locate import locate
@@ -59,6 +60,8 @@ def _check_weights(config: Config, settings: Settings) -> str:
 
 
 def _own_length(store: Store) -> int | None:
+    if length := pooling.max_length(store):
+        return length
     config = read_config(store)
     rope = config.text.get("rope_scaling") or config.text.get("rope_parameters")
     kind = rope.get("rope_type", rope.get("type")) if isinstance(rope, dict) else None

@@ -16,6 +16,7 @@ from p2p.data.results.disk import cannot_write
 from p2p.node.process import Child, ending
 
 _ERROR_LINE = re.compile(r"\berror: |(Error|Exception):|\b(FATAL|CRITICAL)\b|not found")
+_INVITATION = re.compile(r"\bp2p\d+-\d+-[a-z2-7]{32,}")  # A server command may print one.
 
 
 class Process:
@@ -69,7 +70,7 @@ class Process:
             while data := output.readline(2**16):
                 if self._is_ending and data == b"interrupted\n":
                     continue  # It was, by us, and a reader would think that the job was.
-                line = self._redacted(data.decode(errors="replace"))
+                line = _INVITATION.sub("[secret]", self._redacted(data.decode(errors="replace")))
                 with suppress(OSError):  # A full disk must not block the server.
                     log.write(f"{self._prefix}{line}".encode())
                 line = re.sub(r"\x1b\[[0-9;]*m", "", line).strip()

@@ -44,6 +44,11 @@ def test_replicas_are_accepted_where_they_fit_and_their_number_may_change(projec
     assert fixed.unchanged_rows(run, run.config())
 
 
+def test_validate_holds_texts_to_an_embedders_own_limit(project, model):
+    own = {"api_base_url": None, "model": str(model("minilm")), "api_type": "embedding"}
+    assert "256" in project(["word " * 300], **own).refuses("validate")
+
+
 def test_submit_checks_an_edited_config_again(project, smol):
     made = project(api_base_url=None, model=str(smol), gres_per_node="gpu:3").created()
     made.edit(gres_per_node=None, additional_sbatch_args={"gpus": 2})

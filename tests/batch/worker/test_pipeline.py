@@ -19,9 +19,10 @@ from p2p.data.results import model as origins
 from p2p.data.results.origin import Origin
 from p2p.deploy.cluster import replica
 from p2p.deploy.fleet.launchers.places import Place
-from p2p.node.pool.home import Home
+from p2p.machine import devices
+from p2p.node.pool.home import Home, Record
 from p2p.protocol.status import PoolStatus
-from tests.batch.worker.rig import numbered
+from tests.batch.worker.rig import STAND_IN, numbered
 from tests.support import reference
 from tests.support.pools import PROMPTS, TOKENS, Pool, room
 from tests.support.ranks import ROOT
@@ -66,6 +67,17 @@ def test_rows_go_to_the_replica_with_the_fewest_open(rig, batch):
     assert Counter(each["replica"] for each in seen("asked")) == {"r1": 1, "r2": 20}
     first, second = (set(each["cores"]) for each in seen("started"))
     assert not first & second and first | second == os.sched_getaffinity(0)
+
+
+def test_each_replica_sees_only_its_own_gpu(rig, batch, monkeypatch):
+    monkeypatch.setattr(devices, "visible_gpus", lambda: ["4", "5", "7"])
+    rig.write(numbered(1))
+    batch("-dp", "auto")
+    assert {each["replica"]: each["env"]["CUDA_VISIBLE_DEVICES"] for each in seen("started")} == {
+        "r1": "4",
+        "r2": "5",
+        "r3": "7",
+    }
 
 
 def test_a_replica_that_dies_ends_the_others_and_costs_no_row(rig, batch):
@@ -122,7 +134,7 @@ def lead(state):
 
 
 def test_no_time_limit_runs_while_a_pool_waits(rig, batch):
-    ids = rig.write(["before gate", "plain"])
+    ids = rig.write(["before gate", "mending gate"])
     Path("loading").touch()
 
     def wait_twice():
@@ -169,6 +181,13 @@ def test_an_invitation_is_printed_only_where_no_log_is_kept(rig, batch, monkeypa
     assert is_printed or f"p2p pool invite --pool {flag('--pool')}" in said.err
     assert invitation[0] not in said.out + said.err
     assert not Path(flag("--invite-file")).is_relative_to(rig.out)
+
+
+def test_an_invitation_that_a_server_command_prints_reaches_no_log(rig):
+    rig.write(numbered(1))
+    invitation = Record(id="ab" * 32).invitation
+    rig.batch("--server-command", f"echo {invitation}; {STAND_IN}")
+    assert "[secret]" in rig.log and invitation not in rig.log
 
 
 def test_each_worker_has_a_pool_of_its_own_and_keeps_it(rig, batch, monkeypatch):

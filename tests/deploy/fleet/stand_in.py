@@ -15,6 +15,7 @@ A prompt that starts with one of these words asks for more:
     linger               the stream stays open after its last event
     poison               the replica dies
     busy NAME            that replica answers with a 503, as one whose ring has just broken
+    mending GATE         a 503 that says when to ask again, until there is a file called GATE
     fail NAME            that replica answers with a 500
 """
 
@@ -61,11 +62,13 @@ class Handler(BaseHTTPRequestHandler):
     def log_message(self, *_):
         pass
 
-    def reply(self, code, value):
+    def reply(self, code, value, retry_after=None):
         body = json.dumps(value).encode()
         self.send_response(code)
         self.send_header("Content-Type", "application/json")
         self.send_header("Content-Length", len(body))
+        if retry_after:
+            self.send_header("Retry-After", retry_after)
         self.end_headers()
         self.wfile.write(body)
 
@@ -118,6 +121,8 @@ class Handler(BaseHTTPRequestHandler):
 
         if word == "busy" and rest in (NAME, "everywhere"):
             return self.reply(503, {"error": {"message": "the ring is broken", "code": 503}})
+        if word == "mending" and not has(rest):
+            return self.reply(503, {"error": {"message": "the ring is broken", "code": 503}}, 0.1)
         if asked.get("stream"):
             self.send_response(200)
             self.send_header("Content-Type", "text/event-stream")
