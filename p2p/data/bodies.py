@@ -80,6 +80,17 @@ class Bodies:
         _check_sendable(body)
         return body
 
+    def problem_with_values(self, meaning: Meaning) -> str | None:
+        """What `make` would say of them, at less cost."""
+        try:
+            if meaning.path == EMBEDDING:
+                embeddings.for_server(self._for_embeddings, meaning.values)
+            else:
+                self._values_for(meaning.path, meaning.values)
+        except BadValue as problem:
+            return str(problem)
+        return None
+
     def asked(self, given: Any, system: Any, values: dict[str, Any]) -> Meaning:
         """What a function asks for. Its text is a chat unless the API type says otherwise."""
         if self._data.api in ("completion", "embedding"):

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterator
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
+from importlib.util import spec_from_file_location
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -15,7 +16,7 @@ _PACKAGE = "__init__.py"
 
 
 class Neighbours(MetaPathFinder, Loader):
-    """Imports them from the very bytes that are fingerprinted, and nothing else in their folder.
+    """Imports them from the very bytes that are fingerprinted.
 
     They are found by the text of import statements, so that one inside a function counts too.
     """
@@ -34,11 +35,9 @@ class Neighbours(MetaPathFinder, Loader):
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         if (file := self._files.get(name)) is None:
             return None
-        spec = ModuleSpec(
-            name, self, origin=str(self.folder / file), is_package=file.name == _PACKAGE
-        )
-        spec.has_location = True
-        return spec
+        path = self.folder / file
+        inside = [str(path.parent)] if file.name == _PACKAGE else None
+        return spec_from_file_location(name, path, loader=self, submodule_search_locations=inside)
 
     def exec_module(self, module: ModuleType) -> None:
         file = self._files[module.__name__]

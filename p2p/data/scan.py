@@ -62,8 +62,11 @@ def scan(data: Data, source: Source, function: UserFunction | None, key: str) ->
     marks, problems, problem_count, ids_are_numbers = [Mark()], [], 0, True
     for position, (number, raw) in enumerate(source.read(Mark(), reader.columns, marks)):
         tally.add(found := reader.read(raw, position), number)
-        if found.problem and (problem_count := problem_count + 1) <= _MAX_PROBLEMS:
-            problems.append(f"{source.place(number)}: {found.problem}")
+        problem = found.problem
+        if data.server and (meaning := found.meaning) and meaning.values:
+            problem = reader.bodies.problem_with_values(meaning)
+        if problem and (problem_count := problem_count + 1) <= _MAX_PROBLEMS:
+            problems.append(f"{source.place(number)}: {problem}")
         if isinstance(own := found.id, str) or (own and abs(own) > MAX_INT):
             ids_are_numbers = False
     keys, names, repeats = tally.finish()

@@ -41,7 +41,8 @@ def submit(run: Run, limit: int | None = None, retry_failed: bool = False) -> Su
         except SlurmError as error:
             raise P2PError(f"nothing was submitted, since the queue is unknown. {error}") from None
         taken = {each.part for each in queued}
-        changes = _take_in_changes(run, config, rows, taken)
+        with config.as_in_a_job():
+            changes = _take_in_changes(run, config, rows, taken)
         wanted = [p for p in run.parts if p not in taken and _has_work(run, p, retry_failed)]
         chosen = wanted[:limit]
 

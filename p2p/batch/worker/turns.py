@@ -105,15 +105,16 @@ class Conversation:
 
     async def _returned(self) -> Result:
         row, name = self._row, self._function.name
+        # In a task of its own, so that it cannot keep the worker from cancelling the row.
+        task = asyncio.create_task(self._outcome())
         try:
-            output = await self._function.converse(row.given or {}, self._ask)
-        except BaseException as error:
-            task = asyncio.current_task()
-            if task and task.cancelling() and not isinstance(error, BaseExceptionGroup):
-                raise
-            while isinstance(error, BaseExceptionGroup):  # from a TaskGroup
-                error = error.exceptions[0]
-            raise error if isinstance(error, Unanswered) else self._function.raised(error) from None
+            output = await asyncio.shield(task)
+        finally:
+            task.cancel()
+        while isinstance(output, BaseExceptionGroup):  # from a TaskGroup
+            output = output.exceptions[0]
+        if isinstance(output, BaseException):
+            raise output if isinstance(output, Unanswered) else self._function.raised(output)
         if not isinstance(output, dict):
             raise BadValue(f"{name} must return a dict, not {show(output)}.")
         try:
@@ -122,6 +123,12 @@ class Conversation:
             raise BadValue(f"what {name} returned cannot be written as JSON ({error}).") from None
         last = self._turns[-1]["response"] if self._turns else {"choices": []}
         return Result(row.index, row.id, last, None, self._counts, output=output)
+
+    async def _outcome(self) -> Any:
+        try:
+            return await self._function.converse(self._row.given or {}, self._ask)
+        except BaseException as error:
+            return error
 
     async def _ask(self, given: Any, /, *, system: Any = None, **values: Any) -> Answer:
         await asyncio.sleep(0)  # A function that catches everything must not hold up the others.

@@ -16,8 +16,8 @@ def read(layout: Layout) -> Iterator[Result]:
 
 
 class JsonlStore:
-    def __init__(self, path: Path, draft: Path) -> None:
-        self._path, self._draft = path, draft
+    def __init__(self, path: Path, draft: Path, mode: int = 0o666) -> None:
+        self._path, self._draft, self._mode = path, draft, mode
         self._file: disk.Appender | None = None
 
     def recover(
@@ -58,7 +58,7 @@ class JsonlStore:
 
     def add(self, result: Result) -> None:
         if self._file is None:
-            self._file = disk.Appender(self._path)
+            self._file = disk.Appender(self._path, self._mode)
         self._file.add(responses.to_line(result))
 
     def checkpoint(self) -> None:

@@ -1,5 +1,6 @@
 """Makes a part's files say just what holds for the input as it is now."""
 
+import stat
 from collections.abc import Callable
 from contextlib import closing
 from typing import TYPE_CHECKING
@@ -21,7 +22,7 @@ class Review:
 
     def __init__(self, layout: Layout, ledger: Ledger, share: Share) -> None:
         self._ledger, self._marks = ledger, share.marks
-        self._aside = JsonlStore(layout.superseded, layout.own("draft"))
+        self._aside = JsonlStore(layout.superseded, layout.own("draft"), _mode(layout))
         self.set_aside = self.brought_back = 0
 
     def is_current(self, result: Result) -> bool:
@@ -57,3 +58,9 @@ class Review:
             store.recover(judge, self._ledger.restate, put_aside, self._aside.checkpoint)
         with closing(store):
             self._aside.recover(bring_back, before_change=store.close)
+
+
+def _mode(layout: Layout) -> int:
+    """An answer is no more widely readable for being set aside."""
+    files = [path for path in (layout.results, *layout.tables()) if path.exists()]
+    return stat.S_IMODE(files[0].stat().st_mode) | stat.S_IWUSR if files else 0o666

@@ -52,10 +52,13 @@ def sent_for(rig, rows, workers=1):
 def test_only_new_and_changed_rows_are_sent_and_answers_return_with_their_rows(either):
     first = named({name: name for name in "abcdef"})
     sent_for(either, first)
+    for path in either.out.glob("[rs]*"):
+        path.chmod(0o600)
     edited = named({"y": "y", "f": "f", "a": "A", "b": "b", "c": "C", "e": "e", "z": "z", "x": "b"})
     assert sent_for(either, edited) == ["A", "C", "b", "y", "z"]
     assert "5 of 8 rows are left: 3 new and 2 changed" in either.log
     assert "3 answers are to rows that have changed or gone" in either.log
+    assert either.layout().superseded.stat().st_mode & 0o777 == 0o600
     assert (either.metadata()["rows"], either.metadata()["tokens"]["completion"]) == (8, 16)
     assert sent_for(either, first) == [] and "3 answers came back" in either.log
     assert sent_for(either, first[:1]) == [] and either.progress().succeeded == 1
@@ -97,7 +100,7 @@ def test_ids_keep_one_type_when_a_string_comes_and_goes(either):
 
 def test_broken_rows_are_named_before_the_server_and_run_once_they_are_mended(either):
     rows = named({"a": "a", "b": "b", "c": "c", "d": "d"})
-    write(either, [rows[0], {"id": "b", "promt": "b"}, rows[2] | {"id": "a"}, rows[3]])
+    write(either, [rows[0], rows[1] | {"top_p": "x"}, rows[2] | {"id": "a"}, rows[3]])
     either.input.write_text(either.input.read_text().replace('"d"}', '"d"'))
     either.batch()
     before = either.log.partition("sending")[0]

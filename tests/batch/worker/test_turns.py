@@ -109,3 +109,12 @@ def test_the_api_type_says_what_text_asks_for(rig, api, part, value):
     rig.write(["a"])
     rig.batch(*UDF, "--api-type", api)
     assert rig.results()[0].output == {"got": value} and "messages" not in rig.server.seen[0]
+
+
+def test_the_manuals_example_runs(rig):
+    manual = (Path(__file__).parents[3] / "docs/data.md").read_text()
+    Path("udf.py").write_text(manual.partition("```python\n")[2].partition("```")[0])
+    rig.input.write_text('{"question": "Say yes."}\n{"question": "What?"}')
+    rig.batch("--udf", "udf.py:solve", "--udf-kwargs", '{"tries": 2}')
+    found = [(each.output["attempts"], each.output["is_right"]) for each in rig.results()]
+    assert found == [(1, True), (2, False)] and len(rig.server.seen) == 6
