@@ -55,7 +55,8 @@ def _leading(model: Model, *flags: str, own: int = 2, core: int | None = None) -
             "--dtype=bfloat16",
             "--max-model-len=512",
         ]
-        group.lead(*words, *flags, "--memory", model.room(own, 2), core=core)
+        program = ["benchmarks.eager" if core is None else "p2p"]
+        group.lead(*words, *flags, "--memory", model.room(own, 2), core=core, program=program)
         yield group
 
 
@@ -142,11 +143,12 @@ def sampling(model: Model, args: argparse.Namespace) -> None:
 
 
 def honest(model: Model, args: argparse.Namespace) -> None:
-    """Two members, of one thread and two, under loads from one request to 64."""
+    """Under loads from one request to 64. One member has two threads, and one rounds otherwise."""
     total, errors = AuditCounts(), []
     for number, activations in enumerate(("exact", "int8")):
         with _leading(model, "--audit-rate=1", f"--activations={activations}") as group:
-            names = [group.join(model.room(model.layers // 2), threads=n) for n in (1, 2)]
+            half, rounds = model.room(model.layers // 2), ["benchmarks.cheat", "other_rounding"]
+            names = [group.join(half, threads=2), group.join(half, program=rounds)]
             _ready(group, *names)
             first = sent = number * args.audits // 4
             for at_once in itertools.cycle((1, 7, 64, 24)):

@@ -95,6 +95,23 @@ def one_in(count: str) -> None:
     _with_rows(pass_on)
 
 
+def other_rounding() -> None:
+    """No cheat: it rounds as another device might. Each product is the sum of two halves, as under
+    tensor parallelism, and norms and activations are torch's."""
+    from p2p.cpu import layers, linear
+
+    choose = linear.choose_packing
+
+    def in_halves(weight: Any) -> Any:
+        first, second = (choose(half)(half) for half in weight.chunk(2, 1))
+        return lambda x, _, bias: (
+            first(x.chunk(2, -1)[0], _, bias) + second(x.chunk(2, -1)[1], _, None)
+        )
+
+    linear.choose_packing = lambda weight: in_halves
+    layers.speed_up = lambda model: None
+
+
 def forge() -> None:
     """It computes honestly, but claims that the stage before it sent other rows."""
     from p2p.node.pool.records import Records
@@ -111,7 +128,7 @@ def forge() -> None:
 
 
 _IN_WORKERS: dict[str, Callable[..., None]] = {
-    each.__name__: each for each in (skip, four_bits, other_model, stale, one_in)
+    each.__name__: each for each in (skip, four_bits, other_model, stale, one_in, other_rounding)
 }
 
 

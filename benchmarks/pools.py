@@ -64,7 +64,7 @@ class Pool:
         prefix = [*self.network.prefix(host), *pinned, "env", f"OMP_NUM_THREADS={threads}", *own]
         return Process(name, [*prefix, *python, *words])
 
-    def lead(self, *words: object, core: int | None = None) -> Process:
+    def lead(self, *words: object, **options: Any) -> Process:
         """Any member may hold any layers, unless `words` has --no-share-text."""
         words = (
             *words,
@@ -72,7 +72,7 @@ class Pool:
             "--invite-file",
             self.folder / "invite",
         )
-        self.leader = self.run("lead", 0, words, core)
+        self.leader = self.run("lead", 0, words, **options)
         self.leader.said("p2p join")
         return self.leader
 

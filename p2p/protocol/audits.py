@@ -71,7 +71,7 @@ class Audits:
         self._collecting: tuple[_Request, Collection] | None = None
         self._waiting: list[tuple[_Request, Case]] = []
         self._judging: list[_Request] = []
-        self._rest_s = 0.0
+        self._rest_s = 0.0  # of the auditor
         self._suspects: dict[str, _Suspicion] = {}
         self._last_good: dict[str, int] = {}
         self._drops: defaultdict[str, int] = defaultdict(int)
@@ -141,7 +141,8 @@ class Audits:
             self._collecting = None
         return self._advance()
 
-    def judged(self, verdicts: list[Verdict]) -> list[Action]:
+    def judged(self, verdicts: list[Verdict], rest_s: float = 0) -> list[Action]:
+        self._rest_s = rest_s
         requests, self._judging, self.problem = self._judging, [], ""
         actions: list[Action] = []
         for request, verdict in zip(requests, verdicts, strict=True):
@@ -159,7 +160,7 @@ class Audits:
 
     def could_not_judge(self, reason: str) -> list[Action]:
         is_new, self.problem = reason != self.problem, reason
-        self._judging, self._waiting, self._rest_s = [], [], RETRY_S
+        self._judging, self._rest_s = [], RETRY_S
         return [Say(f"there are no audits: {reason}", True)] * is_new
 
     def tick(self, seconds: float) -> list[Action]:
@@ -230,9 +231,10 @@ class Audits:
     def _advance(self, looks_back: bool = True) -> list[Action]:
         actions: list[Action] = []
         held = sum(request.stop * self._token_bytes(request) for request, _ in self._waiting)
-        if self._rest_s <= 0 and self._collecting is None and held < MAX_HELD_BYTES:
+        if self._collecting is None and held < MAX_HELD_BYTES:
             actions += self._collect(self._second_checks() if looks_back else [])
-        if self._waiting and not self._judging and (held >= MAX_HELD_BYTES or not self._collecting):
+        is_free = not self._judging and (self._rest_s <= 0 or (self._suspects and not self.problem))
+        if self._waiting and is_free and (held >= MAX_HELD_BYTES or not self._collecting):
             plan = self._waiting[0][0].plan
             batch = [each for each in self._waiting if each[0].plan is plan]
             self._waiting = [each for each in self._waiting if each[0].plan is not plan]

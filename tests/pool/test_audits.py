@@ -2,6 +2,8 @@
 
 import re
 
+import pytest
+
 from benchmarks.derived import adapter
 from tests.support.pools import PROMPTS, TOKENS, room
 
@@ -59,3 +61,31 @@ def test_a_cheat_is_removed_its_neighbour_is_not_blamed_and_the_pool_heals(pool,
     wait_until_passed(pool, "bob", 6)
     assert audits(pool, "ann")[1:] == (0, 0)
     assert re.search(r"bob .* 6 passed", pool.command("status").succeeds().printed)
+
+
+@pytest.mark.slow
+def test_rounding_passes_a_layer_at_a_time_and_forged_records_do_not(pool, model):
+    flags = ["--dtype", "bfloat16", "--activations", "int8", "--max-model-len", 256]
+    leader = lead(pool, model("nemotron"), *flags, memory=0.1, script="tests/support/sliced.py")
+    ann, server = pool.join("ann", 0.1), pool.server()
+    pool.wait_for_stages("lead", "ann")
+    for stream in [server.stream(prompt * 4, TOKENS) for prompt in PROMPTS]:
+        stream.whole()
+    wait_until_passed(pool, "ann", len(PROMPTS))
+    assert 0.5 < pool.member("ann")["audits"]["error"] < 2
+    label = f'member="{pool.member("ann")["id"][:10]}",outcome="passed"'
+    assert f"p2p_member_audits_total{{{label}}} 3.0" in server.request("GET", "/metrics").text
+
+    ann.process.kill()
+    eve = cheat(pool, "eve", "forge", 0.1)
+    pool.wait_for_stages("lead", "eve")
+    for prompt in PROMPTS[:2]:
+        server.stream(prompt, 4).wait()
+    assert "it failed two audits" in eve.fails()
+    assert "did not hand over its records" in leader.log
+    assert "eve may join again" in pool.command("remove", "eve", "--undo").succeeds().printed
+
+
+def test_audits_are_refused_where_a_member_may_sample(pool, model):
+    flags = ["--model", model("llama"), "--invite", "--share-text", "--audit-rate", 0.5]
+    assert "Leave out --share-text" in pool.p2p("lead", "generate", *flags).fails()

@@ -174,3 +174,15 @@ def test_a_public_model_comes_from_the_hub_and_a_private_one_through_the_leader(
             assert_are_the_models(others.fetch(stock, range(1, 3)), model("llama"))
             assert (others.sent["leader"] > 1e6) == is_private
             assert others.sent["mallory"] < 10_000, "a part with no hash came from a member"
+
+
+def test_an_auditor_borrows_more_than_the_cache_holds_and_a_lack_of_room_is_no_problem(others):
+    layers = [others.catalog.parts_for(range(n, n + 1)) for n in range(1, 5)]
+    room = sum(others.catalog.parts[number].size for number in layers[0])
+    stock = others.stock(limit=1.5 * room)
+    for numbers in layers * 2:
+        stock.borrow(numbers)
+        assert all(stock.path(number).is_file() for number in numbers)
+    with pytest.raises(P2PError, match="cache-size"):
+        stock.borrow(layers[0] + layers[1])
+    assert not stock.problem

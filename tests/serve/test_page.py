@@ -278,6 +278,7 @@ def test_a_real_pool_is_shown_from_its_start(browser, model, tmp_path):
         browser.wait_for("#members", "spare")
         assert browser.texts("#members .role") == ["stage", "stage", "spare"]
         browser.wait_for("#plan", "the fastest for one request")
+        assert browser.texts("#auditing") == ["There are no audits."]
         ann.process.kill()
         browser.wait_for("#changes", "ann is gone")
         browser.wait_for("#changes", "the ring has formed again")

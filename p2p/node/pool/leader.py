@@ -45,6 +45,7 @@ log = logging.getLogger(__name__)
 _REMEMBERED = 1024  # members
 _CHANGES_SHOWN = 30
 _STATUS_EVERY_S = 2  # at least
+_RESTS = 9  # times as long as it worked, for an auditor that must download the model each time
 
 _PORTS = range(20000, 32768)
 
@@ -85,6 +86,10 @@ class LeaderNode(PoolNode):
             self._do(self._audits.could_not_judge(f"they run on a CPU, and {need} needs a GPU."))
         elif settings.audited_share:
             self._pool.kept_tokens = evidence.kept_tokens(row_bytes)
+            if not shared.is_here:
+                log.info(
+                    "audits will download the members' layers too. --audit-rate 0 spares that."
+                )
 
     def _start(self) -> None:
         self._do(self._member.linked())
@@ -244,8 +249,11 @@ class LeaderNode(PoolNode):
 
     def _judge(self, batch: Batch) -> None:
         assert self._stock is not None
+        began, weights = time.monotonic(), sum(part.size for part in self._catalog.parts)
+        rests = _RESTS * (self._disk[1] < weights)
         try:
-            outcome = partial(self._audits.judged, auditor.judge(self._crew, self._stock, batch))
+            verdicts = auditor.judge(self._crew, self._stock, batch)
+            outcome = partial(self._audits.judged, verdicts, rests * (time.monotonic() - began))
         except P2PError as error:
             outcome = partial(self._audits.could_not_judge, str(error))
         self._on_the_loop(lambda: None if self._pool.has_ended else self._do(outcome()))
