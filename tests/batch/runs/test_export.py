@@ -2,7 +2,9 @@
 
 import datetime
 import json
+import os
 import shutil
+import subprocess
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -10,6 +12,8 @@ import pytest
 import yaml
 
 from p2p.batch.export import export
+from p2p.deploy.cluster.replica import P2P
+from tests.support.hub import serve_hub
 from tests.support.ranks import ROOT
 
 
@@ -97,3 +101,15 @@ def test_the_example_of_several_turns_runs_from_its_config(project, server):
         == [{"answer": "echo: That is wrong. Try again.", "accepted": False, "tries": 3}] * 4
     )
     assert {body["messages"][0]["content"] for body in server.seen} == {config["system"]}
+
+
+def test_a_run_whose_jobs_are_offline_is_uploaded_all_the_same(project, tmp_path):
+    made = project().created()
+    made.work()
+    words = ["batch", "export", "--run-dir", made.run, "--push-to-hub", "me/answers"]
+    with serve_hub(tmp_path / "hub") as hub:
+        env = os.environ | hub.env(tmp_path / "home")
+        done = subprocess.run([*P2P, *words], env=env, capture_output=True, text=True)
+        assert done.returncode == 0 and "Warning" not in done.stderr, done.stderr
+        uploaded = hub.read("datasets/me/answers", "data/train.parquet")
+    assert uploaded == (made.run / "export.parquet").read_bytes()
