@@ -75,11 +75,18 @@ def _tables(path: Path) -> Iterator[pa.Table]:
         with pq.ParquetFile(path) as file:
             for batch in file.iter_batches(_rows_at_once(file.metadata), use_threads=False):
                 for piece in pieces(pa.table(batch), _BYTES):
-                    yield columns.upgraded(piece, str).combine_chunks()
+                    yield _upgraded(piece).combine_chunks()
     except (pa.ArrowException, KeyError):
         raise P2PError(
             f"{path} is damaged, or not from `p2p batch`. Remove it, and its rows run again."
         ) from None
+
+
+def _upgraded(table: pa.Table) -> pa.Table:
+    """Where an older file has no extras, nothing can move into the fields that it lacks."""
+    if "key" in table.column_names or table["extra"].null_count < table.num_rows:
+        return columns.upgraded(table, str)
+    return pa.Table.from_struct_array(table.to_struct_array().cast(pa.struct(_SCHEMA)))
 
 
 def _rows_at_once(file: pq.FileMetaData) -> int:
