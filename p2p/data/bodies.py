@@ -125,6 +125,7 @@ class Bodies:
             taken = (*keys, *self._inputs)
             others: dict[str, Any] = {}
             system = _gap_as_none(row[self._system]) if self._system in row else None
+            has_system = self._system in row or bool(self._data.system)
             if envelope := self._from_envelope(row):
                 path, value, others = envelope
                 given |= {key: others.pop(key) for key in list(others) if key in _KNOWN}
@@ -132,8 +133,8 @@ class Bodies:
                     _refuse_misspelt(others)
                 taken += _ENVELOPE
             else:
-                path, value = self._from_columns(row, bool(system or self._data.system))
-            if path == CHAT and (self._system in row or self._data.system):
+                path, value = self._from_columns(row, has_system)
+            if path == CHAT and has_system:
                 value, taken = with_system(value, system, self._data.system), (*taken, self._system)
             elif path == COMPLETION and self._data.system:
                 raise BadValue("the row is a plain completion, which takes no system message.")

@@ -164,3 +164,14 @@ def test_a_fingerprint_names_what_changed(write, function):
     assert changed(num_samples=2) == ["sample"]
     assert changed(udf_arguments={"a": 1}) == ["user function"]
     assert changed(**function("def f(row): return dict(row)")) == ["user function"]
+
+
+def test_keys_are_those_that_stored_results_have(write, read, function):
+    rows = [
+        {"id": 1, "system": "Be brief.", "prompt": "Hello é"},
+        *[{"prompt": "a", "seed": 1}] * 2,
+    ]
+    assert [row.key for row in read(write(rows))] == [2802633038508832608, 2, 3209867862200944148]
+    assert [row.key for row in read(write(rows[:1]), **function("def f(row): return row"))] == [
+        314240594710820228
+    ]

@@ -28,7 +28,7 @@ def test_a_rows_own_system_message_comes_before_the_default(write, read, request
 def test_a_table_gives_its_system_column_beside_a_named_input(read, tmp_path):
     pq.write_table(pa.table({"q": ["Hi", "Hi"], "System": ["a", None]}), tmp_path / "in.parquet")
     first, second = read(tmp_path / "in.parquet", input_column="q")
-    assert (first.body["messages"], second.body["prompt"]) == ([system("a"), USER], "Hi")
+    assert (first.body["messages"], second.body["messages"]) == ([system("a"), USER], [USER])
     plain, _ = read(tmp_path / "in.parquet", input_column="q", api="completion")
     assert plain.body == {"model": "m", "prompt": "Hi"}
 
