@@ -13,7 +13,7 @@ UDF = ("--udf", "udf.py:f")
 
 def function(*lines):
     body = "".join(f"    {line}\n" for line in lines)
-    Path("udf.py").write_text(f"import asyncio\nasync def f(row, ask, judge='judge'):\n{body}")
+    Path("udf.py").write_text(f"import asyncio\nasync def f(row, ask, judge=None):\n{body}")
 
 
 def test_a_row_is_saved_once_with_what_its_function_returns(either):
@@ -21,16 +21,16 @@ def test_a_row_is_saved_once_with_what_its_function_returns(either):
         "import numpy",
         "chat = [{'role': 'user', 'content': '[say]<think>hm</think>' + row['prompt']}]",
         "first = await ask(chat, n=2, temperature=1)",
-        "chat += [first.choices[1].message, {'role': 'user', 'content': '[flaky 1] ' + judge}]",
+        "chat += [first.choices[1].message, {'role': 'user', 'content': f'[flaky 1] {row[judge]}'}]",
         "last = await ask(chat, system='Be fair.')",
         "return {'why': first.reasoning, 'verdict': last.text, 'reward': numpy.float32(0.5)}",
     )
     ids = either.write(["a", "b"])
     for _ in range(2):
-        either.batch(*UDF, "--udf-kwargs", '{"judge": "good?"}', "--max-tokens", 9)
-    assert either.ids() == ids and len(either.server.seen) == 5
+        either.batch(*UDF, "--udf-kwargs", '{"judge": "id"}', "--max-tokens", 9)
+    assert either.ids() == ids and len(either.server.seen) == 6
     result = either.results()[1]
-    assert result.output == {"why": "hm", "verdict": "echo: [flaky 1] good?", "reward": 0.5}
+    assert result.output == {"why": "hm", "verdict": "echo: [flaky 1] row-1", "reward": 0.5}
     first, last = (turn["request"] for turn in result.turns)
     assert (len(first["messages"]), first["n"], last["max_tokens"]) == (1, 2, 9)
     assert [each["content"] for each in last["messages"]][::2] == ["Be fair.", "b"]
