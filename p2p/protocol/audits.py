@@ -41,9 +41,6 @@ class _Request:
     start: int = 0  # the first position that is checked, and the one after the last
     stop: int = 0
 
-    def is_clear_on(self, node: str) -> bool:
-        return self.start == 0 or _first_member(self.plan) == node
-
 
 @dataclass
 class _Suspicion:
@@ -54,7 +51,10 @@ class _Suspicion:
 
 
 class Audits:
-    def __init__(self, rate: float, row_bytes: int, name_of: Callable[[str], str]) -> None:
+    def __init__(
+        self, rate: float, row_bytes: int, has_experts: bool, name_of: Callable[[str], str]
+    ) -> None:
+        self._has_experts = has_experts
         self.counts: defaultdict[str, AuditCounts] = defaultdict(AuditCounts)
         self.problem = ""  # why the auditor cannot run
         self.chance: random.Random = random.SystemRandom()
@@ -154,7 +154,7 @@ class Audits:
                 self.counts[stage.node].error = round(min(error, 1e6), 2)
             if culprit is not None:
                 actions += self._failed(
-                    culprit, request, verdict.fault, request.is_clear_on(culprit)
+                    culprit, request, verdict.fault, self._is_clear(request, culprit)
                 )
         return actions + self._advance()
 
@@ -171,6 +171,15 @@ class Audits:
 
     # Verdicts.
 
+    def _is_clear(self, request: _Request, node: str) -> bool:
+        return request.start == 0 or self._exposed(request.plan) == node
+
+    def _exposed(self, plan: Plan) -> str | None:
+        """The member whose prefixes no other member has touched, and no near-tie has swayed."""
+        nodes = [node for node, _ in itertools.groupby(stage.node for stage in plan.stages)]
+        is_first_alone = len(nodes) > 1 and nodes.count(nodes[1]) == 1
+        return nodes[1] if is_first_alone and not self._has_experts else None
+
     def _withheld(self, nodes: list[str]) -> list[Action]:
         assert self._collecting is not None
         (request, collection), self._collecting = self._collecting, None
@@ -185,7 +194,7 @@ class Audits:
         if (suspicion := self._suspects.get(node)) is None:
             self._last_good[node] = max(request.serial, self._last_good.get(node, 0))
             return []
-        suspicion.passed += request.is_clear_on(node)
+        suspicion.passed += self._is_clear(request, node)
         if suspicion.passed < suspicion.owed:
             return []
         del self._suspects[node]
@@ -201,7 +210,7 @@ class Audits:
         suspicion = self._suspects.setdefault(node, _Suspicion(request.serial, owed))
         if not is_clear:
             counts.unclear += suspicion.serial == request.serial
-            text = f"{name}, or a member before it, failed {what} Checking requests that can tell."
+            text = f"{name} differs in {what} Its prefix may be why: checking requests with none."
             return [Say(text, True)] * (suspicion.serial == request.serial)
         counts.failed += 1
         if not suspicion.has_failed:
@@ -241,7 +250,7 @@ class Audits:
             self._judging = [request for request, _ in batch]
             actions.append(Judge(plan, [case for _, case in batch]))
         latest = next(reversed(self._plans.values()), None)
-        doubted = latest and self._suspects.keys() & _members(latest) - {_first_member(latest)}
+        doubted = latest and self._suspects.keys() & _members(latest) - {self._exposed(latest)}
         if bool(doubted) != self._is_uncached:
             self._is_uncached = bool(doubted)
             actions.append(Send(SCHEDULER, Uncached(self._is_uncached)))
@@ -271,7 +280,7 @@ class Audits:
                 request.is_taken = True
                 continue
             request.is_taken, runs = True, self._runs(request)
-            if runs and (suspect is None or request.is_picked or request.is_clear_on(suspect)):
+            if runs and (suspect is None or request.is_picked or self._is_clear(request, suspect)):
                 collection = Collection(request.plan, runs, self._row_bytes, self._numbers)
                 self._collecting = request, collection
                 return collection.begin()
@@ -294,12 +303,6 @@ class Audits:
 
 def _members(plan: Plan) -> set[str]:
     return {stage.node for stage in plan.stages} - {plan.stages[0].node}
-
-
-def _first_member(plan: Plan) -> str | None:
-    """The one that no other member can get at, if its stages are all at the front."""
-    nodes = [node for node, _ in itertools.groupby(stage.node for stage in plan.stages)]
-    return nodes[1] if len(nodes) > 1 and nodes.count(nodes[1]) == 1 else None
 
 
 def _size(trace: Trace) -> int:

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from p2p.engine.audit.errors import judge
+from p2p.engine.audit.errors import fault, usual
 
 ROWS, PROMPT = 400, 390
 
@@ -25,10 +25,10 @@ def changed(where, value):
         (noise(1, 0.05), 0.06, False, ""),
         (changed(slice(PROMPT, None), 0.05), 0, True, "answer"),
         (changed(-1, 0.5), 0, False, "answer"),
-        (changed(-1, np.nan), 0, False, "answer"),
+        (changed(-1, np.inf), 0, False, "answer"),
         (changed(slice(None, None, 17), 0.5), 0, True, ""),
     ],
 )
 def test_rounding_and_near_ties_pass_and_nothing_else_does(errors, floor, has_experts, named):
-    fault = judge(errors, noise(0), floor, PROMPT, has_experts).fault
-    assert f"for the {named}" in fault if named else not fault
+    found = fault(errors, noise(0), max(usual(noise(0)), floor), PROMPT, has_experts)
+    assert f"for the {named}" in found if named else not found

@@ -83,6 +83,7 @@ def names_in(node):
 
 # Where vLLM defines or reads each name that the engine replaces, or reads though it is not public.
 SEAMS = [
+    ("model_executor/layers/fused_moe/runner/moe_runner.py", "MoERunner", "select_experts"),
     ("v1/worker/gpu/sample/sampler.py", "Sampler.__init__", "thinking_budget_state"),
     (
         "v1/worker/gpu/sample/thinking_budget.py",

@@ -4,7 +4,8 @@ import re
 
 import pytest
 
-from benchmarks.derived import adapter
+from benchmarks.derived import adapter, experts
+from p2p.cli.bench.prompts import short
 from tests.support.pools import PROMPTS, TOKENS, room
 
 
@@ -84,6 +85,19 @@ def test_rounding_passes_a_layer_at_a_time_and_forged_records_do_not(pool, model
     assert "it failed two audits" in eve.fails()
     assert "did not hand over its records" in leader.log
     assert "eve may join again" in pool.command("remove", "eve", "--undo").succeeds().printed
+
+
+@pytest.mark.slow
+def test_an_honest_member_that_picks_other_experts_at_near_ties_passes(pool, smol):
+    experts(smol, pool.folder / "experts", 0)
+    flags = ["--dtype", "bfloat16", "--max-model-len", 512]
+    lead(pool, pool.folder / "experts", *flags, memory=61e6 / 2**30)
+    cheat(pool, "ann", "other_rounding", 0.1)
+    server = pool.server()
+    # Against a reference that keeps to its own experts, about one in eight of these fails.
+    for stream in [server.stream(prompt, 16) for prompt in short(32)]:
+        stream.whole()
+    wait_until_passed(pool, "ann", 32)
 
 
 def test_audits_are_refused_where_a_member_may_sample(pool, model):

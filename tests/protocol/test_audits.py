@@ -49,8 +49,8 @@ def trace_of(name, runs, tokens, epoch=1):
 class Pool:
     """An honest stage passes on the bytes that it was sent, and a cheat others."""
 
-    def __init__(self, folder, rate=1.0, seed=0, **plan):
-        self.audits = Audits(rate, ROW_BYTES, NAMES.get)
+    def __init__(self, folder, rate=1.0, seed=0, has_experts=False, **plan):
+        self.audits = Audits(rate, ROW_BYTES, has_experts, NAMES.get)
         self.audits.chance = random.Random(seed)
         self.plan, self.numbers = plan_of(**plan), itertools.count(1)
         self.audits.planned(self.plan)
@@ -200,9 +200,10 @@ def test_spoiling_a_cached_prefix_does_not_get_the_next_member_removed(pool):
 
 
 def test_a_cheat_cannot_hide_behind_cached_prefixes(tmp_path):
-    for cheat, requests in (("ann", 2), ("bob", 3)):
-        pool = Pool(tmp_path)
+    for cheat, has_experts, requests in (("ann", False, 2), ("ann", True, 3), ("bob", False, 3)):
+        pool = Pool(tmp_path, has_experts=has_experts)
         for _ in range(requests):
+            assert not pool.expelled
             pool.request(cheat=cheat, cached=0 if pool.is_uncached else 16)
         assert pool.expelled == [cheat]
 

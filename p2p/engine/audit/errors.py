@@ -5,50 +5,47 @@ The yardstick is a *twin*: the same layers on the same rows, rounded as an hones
 """
 
 import math
-from typing import NamedTuple
 
 import numpy as np
 
-_LEAST = 1e-3  # A GPU multiplies float32 in fewer bits.
-_OFF = 3.0  # times the twin's error
+OFF = 3.0  # times the twin's usual error
 _FAR_OFF = 12.0
-_OFF_BY_CHANCE = 0.1  # of an honest stage's tokens, at least
+_LEAST = 1e-3  # A GPU multiplies float32 in fewer bits.
+_OFF_BY_CHANCE = 0.1  # of an honest stage's tokens, besides as many as the twin's
 _UNLIKELY = 1e-5
 
 
-class Finding(NamedTuple):
-    error: float  # its usual one, as a multiple of the twin's
-    fault: str
+def usual(twin: np.ndarray) -> float:
+    return max(float(np.median(twin)), _LEAST)
 
 
-def usual(twin: np.ndarray, floor: float) -> float:
-    return max(float(np.median(twin)), floor, _LEAST)
-
-
-def judge(
-    errors: np.ndarray, twin: np.ndarray, floor: float, prompt_rows: int, has_experts: bool
-) -> Finding:
-    """The prompt and the answer count apart, so that a long one cannot hide the other.
-
-    Where a router nearly ties, an honest stage may pick another expert, and be far off.
-    """
-    typical, errors = usual(twin, floor), np.nan_to_num(errors, nan=np.inf, posinf=np.inf)
-    times = errors / np.maximum(twin, typical)
-    chance = min(max(2 * float(np.mean(twin > _OFF * typical)), _OFF_BY_CHANCE), 0.9)
-    fault = ""
-    for name, part in (("prompt", times[:prompt_rows]), ("answer", times[prompt_rows:])):
-        off = part[part > _OFF]
-        is_far_off = not has_experts and (off > _FAR_OFF).any()
-        if is_far_off or _is_unlikely(len(off), len(part), chance):
-            fault = (
-                f"{len(off)} of its {len(part)} activations for the {name} are off, by up to "
-                f"{off.max():.0f} times an honest stage's rounding"
+def fault(
+    errors: np.ndarray, twin: np.ndarray, typical: float, prompt_rows: int, has_experts: bool
+) -> str:
+    """The prompt and the answer also count apart, so that a long one cannot hide the other."""
+    near = 1 - float(np.mean(twin > OFF * typical))
+    chance = 1 - (1 - _OFF_BY_CHANCE) * near
+    allowed = 1 - (1 - _OFF_BY_CHANCE) * near**2  # for a device that meets twice the near-ties
+    parts = {
+        "answer": slice(prompt_rows, None),
+        "prompt": slice(prompt_rows),
+        "request": slice(None),
+    }
+    for name, rows in parts.items():
+        times = errors[rows] / typical
+        off = int((times > OFF).sum())
+        is_far_off = (errors[rows] > _FAR_OFF * twin[rows].clip(min=typical)).any()
+        is_often_off = off > allowed * len(times) and _is_unlikely(off, len(times), chance)
+        if is_often_off or (is_far_off and not has_experts):
+            return (
+                f"{off} of its {len(times)} activations for the {name} are off, by up to "
+                f"{times.max():.0f} times an honest stage's rounding"
             )
-    return Finding(float(np.median(errors)) / typical, fault)
+    return ""
 
 
 def _is_unlikely(off: int, rows: int, chance: float) -> bool:
     """That so many are off, by Chernoff's bound."""
     sides = (off, chance * rows), (rows - off, (1 - chance) * rows)
     surprise = sum(seen * math.log(seen / expected) for seen, expected in sides if seen)
-    return off > chance * rows and surprise > -math.log(_UNLIKELY)
+    return surprise > -math.log(_UNLIKELY)

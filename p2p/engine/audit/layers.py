@@ -1,9 +1,12 @@
 """Runs whole requests through a few layers, on the same vLLM worker as a stage does."""
 
+import multiprocessing
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 from typing import Any, get_args
 
+import msgspec
 import torch
 from vllm.sampling_params import SamplingParams
 from vllm.v1.engine.core import EngineCore
@@ -12,15 +15,20 @@ from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request
 
 from p2p.engine import arrays, environment, steps
+from p2p.engine.audit import states
+from p2p.engine.audit.states import State
+from p2p.engine.compat.routers import Nudges
 from p2p.engine.config import build_config
+from p2p.engine.failures import explained
 from p2p.engine.stage.worker import StageWorker
+from p2p.errors import P2PError
 from p2p.node.holding import adapters_of, weights_of
+from p2p.node.process import Child
 from p2p.protocol import options
-from p2p.protocol.audit_messages import Case
-from p2p.protocol.messages import Assignment, Method, Setup, Step
+from p2p.protocol.messages import Array, Assignment, Method, Setup, Step
 from p2p.settings import Settings
 
-State = dict[str, torch.Tensor]  # what passes between two layers, a row for each token
+_Said = list[dict[str, Array]] | str  # or why not
 
 # These have no bearing on what the layers compute, or none that a CPU can follow.
 _LEFT_OUT = ("block_size", "mamba_block_size", "prefix_match_unit", "kv_cache_dtype")
@@ -32,6 +40,14 @@ _OWN = {
     "enable_extensible_kv_cache": False,
     "skip_tokenizer_init": True,
 }
+
+
+@dataclass
+class Job:
+    tokens: list[int]
+    adapter: str | None
+    state: State  # that it comes with
+    seeds: torch.Tensor = field(default_factory=lambda: torch.zeros(0))  # see Nudges
 
 
 class _OneWorker(Executor):
@@ -62,14 +78,40 @@ class _OneWorker(Executor):
 
 
 def run(
-    settings: Settings,
-    assignment: Assignment,
-    setup: Setup,
-    dtype: str,
-    cases: Sequence[Case],
-    inputs: Sequence[State],
-) -> list[State]:
-    """Once in a process, since vLLM cannot unload."""
+    settings: Settings, assignment: Assignment, setup: Setup, dtype: str, jobs: list[Job]
+) -> list[Job]:
+    """The jobs as they leave these layers. It takes a fork, since vLLM cannot unload."""
+    ours, theirs = multiprocessing.Pipe(duplex=False)
+
+    def main() -> None:
+        said: _Said
+        try:
+            with explained(0, "computing layers"):
+                outputs = _load_and_run(settings, assignment, setup, dtype, jobs)
+                said = [{k: arrays.from_tensor(v) for k, v in each.items()} for each in outputs]
+        except P2PError as error:
+            said = str(error)
+        theirs.send_bytes(msgspec.msgpack.encode(said))
+
+    # It stays in this session, whose share of the CPU is the least.
+    with ours, Child.fork("the auditor", main, [theirs.fileno()], terminal=True) as child:
+        theirs.close()
+        try:
+            heard = msgspec.msgpack.decode(ours.recv_bytes(), type=_Said)
+        except EOFError:
+            heard = child.stop(grace_s=1)
+    if isinstance(heard, str):
+        raise P2PError(heard)
+    return [replace(job, state=_state(each)) for job, each in zip(jobs, heard, strict=True)]
+
+
+def _state(activations: dict[str, Array]) -> State:
+    return {name: arrays.to_tensor(array) for name, array in activations.items()}
+
+
+def _load_and_run(
+    settings: Settings, assignment: Assignment, setup: Setup, dtype: str, jobs: list[Job]
+) -> Iterator[State]:
     hold, split = assignment.hold, assignment.split
     assert hold is not None
     rank = int(hold.start > 0)
@@ -83,34 +125,29 @@ def run(
     worker = StageWorker(config, rank, meeting, False, 0)
     core = EngineCore(config, lambda _: _OneWorker(worker), False)
     for adapter in adapters_of(settings):
-        if any(case.adapter == adapter.name for case in cases):
+        if any(job.adapter == adapter.name for job in jobs):
             part = adapter.part(hold.layers, sum(split))
             worker.add_adapter(adapter.name, adapter.digest, adapter.config, part)
 
-    outputs = []
-    for number, (case, state) in enumerate(zip(cases, inputs, strict=True)):
-        core.add_request(Request(str(number), case.tokens, SamplingParams(max_tokens=1), None))
-        state = {
-            k: v.to(config.model_config.dtype) if v.is_floating_point() else v
-            for k, v in state.items()
-        }
-        chunks = list(_prefill(core.scheduler, worker, case, state))
-        outputs.append({name: torch.cat([each[name] for each in chunks]) for name in chunks[0]})
-    return outputs
+    nudges = Nudges(hold.start)
+    for number, job in enumerate(jobs):
+        core.add_request(Request(str(number), job.tokens, SamplingParams(max_tokens=1), None))
+        job.state = states.cast(job.state, config.model_config.dtype)
+        yield states.joined(*_prefill(core.scheduler, worker, nudges, job))
 
 
-def _prefill(scheduler: Any, worker: StageWorker, case: Case, state: State) -> Iterator[State]:
+def _prefill(scheduler: Any, worker: StageWorker, nudges: Nudges, job: Job) -> Iterator[State]:
     done = 0
-    while done < len(case.tokens):
+    while done < len(job.tokens):
         scheduled = scheduler.schedule()
-        [(id_, rows)] = scheduled.num_scheduled_tokens.items()
-        step = steps.to_step(0, scheduled, None)
+        [(id_, count)] = scheduled.num_scheduled_tokens.items()
+        step, rows = steps.to_step(0, scheduled, None), slice(done, done := done + count)
         for new in step.new:
-            new.adapter = case.adapter
-        step.activations = {k: arrays.from_tensor(v[done : done + rows]) for k, v in state.items()}
+            new.adapter = job.adapter
+        step.activations = {k: arrays.from_tensor(v[rows]) for k, v in job.state.items()}
+        nudges.before_step(job.seeds[rows])
         passed_on = worker.start(step, steps.to_scheduler_output(step))()
         assert isinstance(passed_on, Step)
-        yield {name: arrays.to_tensor(array) for name, array in passed_on.activations.items()}
-        done += rows
-        sampled = [0] if done == len(case.tokens) else []
+        yield _state(passed_on.activations)
+        sampled = [0] if done == len(job.tokens) else []
         scheduler.update_from_output(scheduled, ModelRunnerOutput([id_], [sampled]))

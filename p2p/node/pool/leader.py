@@ -81,7 +81,9 @@ class LeaderNode(PoolNode):
         )
         is_wide = settings.engine_options.get("dtype") in ("float32", "float")
         row_bytes = int(shared.sizes.activation_bytes(int8=False)) * (1 + is_wide)
-        self._audits = Audits(settings.audited_share, row_bytes, self.name_of)
+        self._audits = Audits(
+            settings.audited_share, row_bytes, shared.sizes.has_experts, self.name_of
+        )
         if settings.audited_share and (need := what_needs_a_gpu(shared.sizes.config.whole)):
             self._do(self._audits.could_not_judge(f"they run on a CPU, and {need} needs a GPU."))
         elif settings.audited_share:
