@@ -83,8 +83,8 @@ def _ask(numbers: Sequence[int], at_once: int, tokens: int = 16) -> None:
 def _counts(group: Pool, name: str) -> AuditCounts:
     if problem := group.status().audit_problem:
         raise P2PError(problem)
-    member = group.member(name)
-    assert member is not None
+    if (member := group.member(name)) is None:
+        raise P2PError(f"{name} was removed.")
     return member.audits
 
 
@@ -108,7 +108,7 @@ def cheats(model: Model, _: argparse.Namespace) -> None:
             name = group.join(model.room(model.layers), program=["benchmarks.cheat", how])
             _ready(group, name)
             _ask([first := next(numbers), first + 1], 1)
-            wait(lambda: not group.member(name) or _counts(group, name).passed, "a verdict")  # noqa: B023
+            wait(lambda: not (m := group.member(name)) or m.audits.passed, "a verdict")  # noqa: B023
             failed = _failures(group, name)
             caught = (
                 f"at its first audit: {failed[0][1]}"
