@@ -21,7 +21,7 @@ def test_a_row_is_saved_once_with_what_its_function_returns(either):
         "import numpy",
         "chat = [{'role': 'user', 'content': '[say]<think>hm</think>' + row['prompt']}]",
         "first = await ask(chat, n=2, temperature=1)",
-        "chat += [first.choices[1].message, {'role': 'user', 'content': f'[flaky 1] {row[judge]}'}]",
+        "chat += [first.choices[1].message, dict(role='user', content=f'[flaky 1] {row[judge]}')]",
         "last = await ask(chat, system='Be fair.')",
         "return {'why': first.reasoning, 'verdict': last.text, 'reward': numpy.float32(0.5)}",
     )
