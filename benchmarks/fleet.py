@@ -10,9 +10,11 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import aiohttp
 import psutil
@@ -28,7 +30,7 @@ from p2p.errors import P2PError
 from p2p.serve.refusals import KEY_VARIABLE
 from p2p.settings import DEFAULT_MODEL
 
-SPEEDUP, OVERHEAD = 1.7, 0.05
+SPEEDUP, OVERHEAD = 1.8, 0.05
 STREAMS, TOKENS = 16, 32  # on each replica
 _READY_S = 600
 
@@ -52,6 +54,12 @@ class Fleet:
 
     def cpu_s(self) -> float:
         return sum(self._process.cpu_times()[:2])
+
+    def cpu_s_by_role(self) -> Counter[str]:
+        engines = self._process.children()
+        servers = [child for engine in engines for child in engine.children(recursive=True)]
+        spent: Any = {"engines": usage.cpu_s(engines), "their HTTP servers": usage.cpu_s(servers)}
+        return Counter(spent | {"front end": self.cpu_s(), "client": time.process_time()})
 
 
 @contextmanager
@@ -115,6 +123,13 @@ async def _measure(both: Fleet, one: Fleet, rounds: int) -> bool:
         is_good = speedup >= SPEEDUP
         *_, ratios = await pairs(rounds, [both.url] * 2 * STREAMS, [direct, second] * STREAMS)
         print(f"the fleet has {statistics.median(ratios):.2f} of the speed of both asked directly")
+        for name, urls in (("one", [direct] * STREAMS), ("two", [both.url] * 2 * STREAMS)):
+            before = both.cpu_s_by_role()
+            wall_s = sum([await client.seconds(urls) for _ in range(3)])
+            spent = both.cpu_s_by_role() - before
+            each = (f"{role} {1e3 * s / (3 * len(urls) * TOKENS):.3f}" for role, s in spent.items())
+            busy = sum(spent.values()) / wall_s
+            print(f"{name}: {busy:.2f} cores busy; CPU time in ms a token: {', '.join(each)}")
         for streams, count in ((1, 3 * rounds), (STREAMS, rounds)):
             used_s = one.cpu_s()
             direct_s, front_s, ratios = await pairs(count, [direct] * streams, [one.url] * streams)
@@ -129,17 +144,22 @@ async def _measure(both: Fleet, one: Fleet, rounds: int) -> bool:
     return is_good
 
 
-def _others_cpu_s(cores: list[int]) -> float:
+def others_cpu_s(cores: list[int]) -> float:
     times = psutil.cpu_times(percpu=True)
     busy_s = sum(times[core].user + times[core].nice + times[core].system for core in cores)
     return busy_s - usage.cpu_s(usage.family(os.getpid()))
 
 
-def run(model: Path, rounds: int) -> bool:
+def two_cores() -> list[int]:
     cores = sorted(os.sched_getaffinity(0))[:2]
     if len(cores) < 2:
         raise P2PError("this needs two cores.")
     os.sched_setaffinity(0, cores)  # the client and the front end get no core of their own
+    return cores
+
+
+def run(model: Path, rounds: int) -> bool:
+    cores = two_cores()
     with tempfile.TemporaryDirectory(prefix="p2p-") as name:
         folder = Path(name)
         os.environ.update({"XDG_STATE_HOME": name, "CUDA_VISIBLE_DEVICES": ""})
@@ -153,9 +173,9 @@ def run(model: Path, rounds: int) -> bool:
             with _fleet(
                 folder, "one", model=str(model), max_replicas=0, replica_urls=direct
             ) as one:
-                began, others_s = time.monotonic(), _others_cpu_s(cores)
+                began, others_s = time.monotonic(), others_cpu_s(cores)
                 is_good = uvloop.run(_measure(both, one, rounds))
-                share = (_others_cpu_s(cores) - others_s) / (2 * (time.monotonic() - began))
+                share = (others_cpu_s(cores) - others_s) / (2 * (time.monotonic() - began))
                 print(f"other programs used {max(0, share):.0%} of the two cores meanwhile")
                 return is_good
 
