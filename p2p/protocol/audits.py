@@ -27,7 +27,7 @@ MAX_HELD_BYTES = 256 * 2**20  # of rows that wait for the auditor, and of one re
 MAX_NAMED = 10_000  # requests
 RETRY_S = 300
 _MAX_TRACE_BYTES = 32 * 2**20
-_MAX_DROPS = 3  # of its link in a row, as it was handing over
+_MAX_DROPS = 3  # of its link as it was handing over, from which on each counts as failing
 _NAMES_A_LINE = 50
 
 
@@ -54,11 +54,12 @@ class Audits:
     def __init__(
         self, rate: float, row_bytes: int, has_experts: bool, name_of: Callable[[str], str]
     ) -> None:
-        self._has_experts = has_experts
         self.counts: defaultdict[str, AuditCounts] = defaultdict(AuditCounts)
         self.problem = ""  # why the auditor cannot run
+        self.expelled = 0
         self.chance: random.Random = random.SystemRandom()
         self._rate, self._row_bytes, self._name_of = rate, row_bytes, name_of
+        self._has_experts = has_experts
         self._plans: dict[int, Plan] = {}  # the latest, by epoch
         self._clock = 0  # tokens so far, as members count them
         self._sent_at: dict[int, int] = {}  # by step, for those that members still keep
@@ -77,7 +78,6 @@ class Audits:
         self._drops: defaultdict[str, int] = defaultdict(int)
         self._lost_in: dict[str, int] = {}  # the latest epoch of which a member has no records
         self._removed: set[str] = set()
-        self.expelled = 0
         self._is_uncached = False
 
     def is_suspect(self, node: str) -> bool:
@@ -127,8 +127,6 @@ class Audits:
         case, self._collecting = collection.case(request.trace, request.start), None
         del case.tokens[request.stop :]
         self._waiting.append((request, case))
-        for node in _members(request.plan):
-            self._drops.pop(node, None)
         return self._advance()
 
     def unlinked(self, node: str) -> list[Action]:

@@ -81,7 +81,7 @@ class Collection:
                 return None
             link.forms.add(excerpt.receipt.forms)
             link.data.append(excerpt.data)
-            earned_s = sum(map(len, excerpt.data)) / SLOWEST_BYTES_PER_S
+            earned_s = sum(map(len, excerpt.data + excerpt.receipt.digests)) / SLOWEST_BYTES_PER_S
             link.patience_s = min(link.patience_s + earned_s + 1 / len(runs), PATIENCE_S)
         return [self._ask(link)] if link.wants else []
 

@@ -171,12 +171,14 @@ def test_a_member_that_forges_or_withholds_its_records_fails_and_no_other_does(p
     assert "did not hand over" in pool.said[0]
 
 
-def test_a_member_that_hangs_up_whenever_it_is_asked_fails(pool):
-    pool.answer = lambda name, rows: None if name == "bob" else rows
+def test_a_member_that_hangs_up_when_it_is_asked_for_what_it_spoilt_fails(pool):
     for epoch, failed in zip((2, 3, 4), (0, 0, 1), strict=True):
+        pool.answer = lambda name, rows: rows
         pool.request()
+        pool.answer = lambda name, rows: None if name == "bob" else rows
+        pool.request(cheat="bob")
         pool.do(pool.audits.unlinked(IDS["bob"]))
-        assert pool.counts("bob") == (0, failed, 0)
+        assert pool.counts("bob") == (epoch - 1, failed, 0)
         pool.plan = plan_of(epoch)
         pool.audits.planned(pool.plan)
 
