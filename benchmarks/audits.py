@@ -10,7 +10,7 @@ import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -65,16 +65,17 @@ def _ready(group: Pool, *members: str) -> None:
     group.leader.said("serving on")
 
 
-def _ask(numbers: Sequence[int], at_once: int, tokens: int = 16) -> None:
+def _ask(numbers: Sequence[int], at_once: int, tokens: int = 16, timeout_s: float = 600) -> None:
     def ask(number: int) -> None:
         body = {"prompt": _PROMPTS[number % len(_PROMPTS)], "max_tokens": tokens, "seed": number}
         named = {"X-Request-Id": f"r{number}"}
-        # A ring that has just lost its cheat answers no more.
-        client.post(f"{URL}/v1/completions", json=body | {"ignore_eos": True}, headers=named)
+        client.post(
+            f"{URL}/v1/completions", json=body | {"ignore_eos": True}, headers=named
+        ).raise_for_status()
 
     limits = httpx2.Limits(max_connections=None)
     with (
-        httpx2.Client(timeout=600, trust_env=False, limits=limits) as client,
+        httpx2.Client(timeout=timeout_s, trust_env=False, limits=limits) as client,
         ThreadPoolExecutor(at_once) as threads,
     ):
         list(threads.map(ask, numbers))
@@ -132,11 +133,10 @@ def sampling(model: Model, args: argparse.Namespace) -> None:
                 sent,
             )
             _ready(group, name)
-            while not _failures(group, name):
-                _ask(range(sent, sent := sent + 64), 1, 8)
-                time.sleep(args.judging_s)
+            while group.member(name):
+                with suppress(httpx2.HTTPError):  # The ring has just lost its cheat.
+                    _ask(range(sent, sent := sent + 1), 1, 8, timeout_s=5)
             lasted.append(_failures(group, name)[0][0] + 1 - first)
-            wait(lambda: not group.member(name), "its removal")  # noqa: B023
     error = statistics.stdev(lasted) / len(lasted) ** 0.5
     text = f"{statistics.mean(lasted):.1f} ± {error:.1f}, and 20 predicted; all removed: {lasted}"
     _show(f"{model.name}: requests until a cheat on a tenth fails", text)
@@ -198,7 +198,6 @@ def main() -> None:
     parser.add_argument("--models", nargs="+", choices=["360M", "experts"])
     parser.add_argument("--audits", type=int, default=1000, help="of honest members")
     parser.add_argument("--trials", type=int, default=12, help="of `sampling`")
-    parser.add_argument("--judging-s", type=float, default=20, help="to wait for its verdicts")
     parser.add_argument("--requests", type=int, default=400, help="of `throughput`")
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
