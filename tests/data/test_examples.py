@@ -29,7 +29,8 @@ def test_an_example_makes_requests_that_fit_its_model(example, tmp_path, smol):
     found = check(loaded.data, loaded.engine_flags["max-model-len"], str(smol))
     assert found.rows >= 5
     assert found.problems == []
-    assert [note[:16] for note in found.notes] == ["The prompts have"]
+    [note] = found.notes
+    assert ("as it runs" if example.parent.name == "judge" else "The prompts have") in note
 
 
 def test_the_analysis_counts_by_style(write):

@@ -28,6 +28,7 @@ def unit(vector):
     return pytest.approx((vector / vector.norm()).tolist(), abs=2e-5)
 
 
+@pytest.mark.slow
 def test_a_fleet_gives_a_sentence_transformers_vectors(tmp_path, model):
     folder = model("minilm")
     config = {"model": str(folder), "min_replicas": 1, "engine_args": {"dtype": "float32"}}

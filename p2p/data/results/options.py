@@ -24,7 +24,7 @@ _HARMLESS_VALUES = """
     iroh-relay relay-proxy relay-ca relay-address key-file rendezvous roster keys first-rank
     interface join-timeout rejoin-timeout silence-timeout step-timeout load-timeout drain-timeout
     shutdown-timeout host port url-file max-queued api-key hf-token download-dir log-level
-    invite-file memory cache-size name advertise pool
+    invite-file audit-rate memory cache-size name advertise pool
     speculate draft-model draft-tokens speculative-config spec-method spec-model spec-tokens
     max-model-len max-num-seqs max-num-batched-tokens max-num-active-seqs max-num-queued-reqs
     max-num-queued-tokens max-num-scheduled-tokens long-prefill-token-threshold scheduling-policy

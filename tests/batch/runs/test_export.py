@@ -98,7 +98,7 @@ def test_the_example_of_several_turns_runs_from_its_config(project, server):
     outputs = [row["function_output"] for row in made.exported()]
     assert (
         outputs
-        == [{"answer": "echo: That is wrong. Try again.", "accepted": False, "tries": 3}] * 4
+        == [{"answer": "echo: That is wrong. Try again.", "accepted": False, "tries": 3}] * 5
     )
     assert {body["messages"][0]["content"] for body in server.seen} == {config["system"]}
 
