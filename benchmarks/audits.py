@@ -174,9 +174,11 @@ def honest(model: Model, args: argparse.Namespace) -> None:
 def throughput(model: Model, args: argparse.Namespace) -> None:
     """The leader and its auditor share a core, and a member has the other."""
 
+    most = model.layers * 11 // 16
+
     def rate(*flags: str) -> tuple[float, int]:
-        with _leading(model, *flags, own=model.layers // 2 + 6, core=0) as group:
-            _ready(group, name := group.join(model.room(model.layers // 2 + 6), core=1))
+        with _leading(model, *flags, own=most, core=0) as group:
+            _ready(group, name := group.join(model.room(most), core=1))
             _ask(range(32), 32, 4)
             started = time.monotonic()
             _ask(range(32, 32 + args.requests), 64, 32)
