@@ -87,6 +87,13 @@ def _run(
             answered = _record(generator, requests, sampling, writer, drain)
         if drain.signal is not None:
             raise KeyboardInterrupt(drain.signal)
+        traces = generator.executor and generator.executor.traces
+        failed = traces.settle() if traces else []
+    if failed:
+        raise P2PError(
+            f"{' and '.join(failed)} failed an audit, so the answers that the log names may be "
+            "wrong. Run those prompts again."
+        )
     return answered
 
 
@@ -112,8 +119,8 @@ def _record(
     positions, elapsed_s = writer.pending, 1e-9
     left = map(requests.__getitem__, positions)
     with logs.Progress(len(requests), "prompt", len(requests) - len(positions)) as progress:
-        for answer in generator.generate(left, sampling, lambda: drain.signal is not None):
-            position = positions[answer.position]
+        for answer in generator.generate(left, sampling, lambda: bool(drain.signal), positions):
+            position = answer.position
             if answer.error is None:
                 writer.finish(
                     position,

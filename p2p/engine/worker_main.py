@@ -75,10 +75,11 @@ def _measure(seat: Seat) -> Message:
 
 def _audit(pipe: Pipe, seat: Seat) -> Message:
     set_title("auditor")
-    give_way()
+    if not (ordered := messages.decode(pipe.receive()[0])).is_urgent:
+        give_way()
     environment.prepare(0, (), seat.settings.log_level)
     if not environment.is_debug():
         logging.disable(logging.WARNING)  # The stages have said the same.
     from p2p.engine.audit import batch
 
-    return Verdicts(batch.judge(pipe, seat.settings, messages.decode(pipe.receive()[0])))
+    return Verdicts(batch.judge(pipe, seat.settings, ordered))

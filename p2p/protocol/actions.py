@@ -37,6 +37,7 @@ class Judge(NamedTuple):
 
     plan: Plan
     cases: list[Case]
+    is_urgent: bool  # a member has failed, and so answers are in doubt
 
 
 class Expel(NamedTuple):

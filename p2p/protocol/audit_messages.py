@@ -20,7 +20,7 @@ class Form(Value, frozen=True):
 
 
 class Receipt(Wire):
-    """A stage's word that it sent these rows in a step."""
+    """A stage's word that it sent these rows in a step. The leader needs only the forms."""
 
     forms: tuple[Form, ...]
     digests: list[bytes]  # for each array, those of all its rows
@@ -41,7 +41,7 @@ class Excerpt(Wire):
 
 
 class WantRows(Wire, tag=30):
-    """From the leader: what one of the member's stages was sent."""
+    """From the leader: what a stage was sent."""
 
     number: Count
     epoch: Epoch
@@ -91,6 +91,7 @@ class Batch(Wire, tag=34):
     floors: list[float]  # the least error to expect of each stage, whatever the auditor's own
     has_experts: bool
     cases: list[Case]
+    is_urgent: bool
 
 
 class Borrow(Wire, tag=35):
@@ -109,4 +110,12 @@ class Verdicts(Wire, tag=36):
     verdicts: list[Verdict]
 
 
-AuditMessage = WantRows | Rows | Trace | Uncached | Batch | Borrow | Verdicts
+class Settle(Wire, tag=37):
+    """From the scheduler: all requests have ended. The node says when their audits have too."""
+
+
+class Settled(Wire, tag=38):
+    failed: list[str]  # the members that were removed, or failed and are not cleared
+
+
+AuditMessage = WantRows | Rows | Trace | Uncached | Batch | Borrow | Verdicts | Settle | Settled

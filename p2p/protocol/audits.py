@@ -1,6 +1,6 @@
 """Which requests a leader checks, and what follows from each verdict. No I/O.
 
-1. A request ends, and is picked in secret. Each stage hands over what it was sent for it.
+1. A request ends, and is picked in secret. What each stage was sent for it is gathered.
 2. The auditor computes the stages again, in order. Only the first that differs has failed: what it
    sent could make an honest stage after it differ too.
 3. That member is a suspect, and other requests are checked. If it fails again it is removed.
@@ -15,8 +15,9 @@ from collections import defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from p2p.protocol import evidence
 from p2p.protocol.actions import SCHEDULER, Action, Expel, Judge, Say, Send
-from p2p.protocol.audit_messages import Case, Rows, Run, Trace, Uncached, Verdict
+from p2p.protocol.audit_messages import Case, Rows, Run, Settled, Trace, Uncached, Verdict
 from p2p.protocol.collecting import Collection, runs_of
 from p2p.protocol.messages import Plan
 from p2p.protocol.state import cleaned
@@ -24,6 +25,9 @@ from p2p.protocol.status import AuditCounts
 
 SECOND_CHECKS = 48
 MAX_HELD_BYTES = 256 * 2**20  # of rows that wait for the auditor, and of one request's
+# That wait for the auditor. One that is behind would otherwise take ever longer over each batch.
+MAX_HELD_TOKENS = 2048
+SETTLE_S, SETTLE_SHARE = 120, 0.05  # after the last request: so long, or so much of the run
 MAX_NAMED = 10_000  # requests
 RETRY_S = 300
 _MAX_TRACE_BYTES = 32 * 2**20
@@ -76,9 +80,11 @@ class Audits:
         self._suspects: dict[str, _Suspicion] = {}
         self._last_good: dict[str, int] = {}
         self._drops: defaultdict[str, int] = defaultdict(int)
-        self._lost_in: dict[str, int] = {}  # the latest epoch of which a member has no records
+        self._checked: set[int] = set()  # epochs with all their records, and no removed member
         self._removed: set[str] = set()
         self._is_uncached = False
+        self._run_s = 0.0
+        self._ends_at: float | None = None  # once the scheduler waits
 
     def is_suspect(self, node: str) -> bool:
         return node in self._suspects
@@ -87,6 +93,7 @@ class Audits:
 
     def planned(self, plan: Plan) -> None:
         self._plans = dict([*self._plans.items(), (plan.epoch, plan)][-256:])
+        self._checked = self._checked & self._plans.keys() | {plan.epoch}
         self._removed -= _members(plan)  # Its user has let it back in.
 
     def sent(self, step: int, tokens: int, kept_tokens: int) -> None:
@@ -131,7 +138,7 @@ class Audits:
 
     def unlinked(self, node: str) -> list[Action]:
         """A member that has started again has no records."""
-        self._lost_in[node] = max(self._plans, default=0)
+        self._checked -= {at for at, plan in self._plans.items() if node in evidence.keepers(plan)}
         if self._collecting and node in self._collecting[1].owing:
             self._drops[node] += 1
             if self._drops[node] >= _MAX_DROPS:
@@ -161,8 +168,16 @@ class Audits:
         self._judging, self._rest_s = [], RETRY_S
         return [Say(f"there are no audits: {reason}", True)] * is_new
 
+    def settle(self) -> list[Action]:
+        wait_s = max(SETTLE_S, SETTLE_SHARE * self._run_s)
+        self._ends_at = self._run_s + wait_s
+        actions = self._advance()
+        waiting = Say(f"waiting up to {wait_s:.0f} s for audits. The answers are saved", False)
+        return [waiting] * (self._ends_at is not None) + actions
+
     def tick(self, seconds: float) -> list[Action]:
         self._rest_s -= seconds
+        self._run_s += seconds * bool(self._clock)
         if self._collecting and (late := self._collecting[1].tick(seconds)):
             return self._withheld(late)
         return self._advance()
@@ -216,7 +231,7 @@ class Audits:
             return [Say(f"{name} failed {what} Checking it again.", True)]
         del self._suspects[node]
         self._removed.add(node)
-        self._lost_in[node] = max(self._plans)
+        self._checked -= {at for at, plan in self._plans.items() if node in _members(plan)}
         self.expelled += 1
         return [Say(f"{name} failed {what}", True), Expel(node), *self._name_requests(node)]
 
@@ -238,21 +253,38 @@ class Audits:
     def _advance(self, looks_back: bool = True) -> list[Action]:
         actions: list[Action] = []
         held = sum(request.stop * self._token_bytes(request) for request, _ in self._waiting)
-        if self._collecting is None and held < MAX_HELD_BYTES:
+        tokens = sum(request.stop for request, _ in self._waiting)
+        if self._collecting is None and held < MAX_HELD_BYTES and tokens < MAX_HELD_TOKENS:
             actions += self._collect(self._second_checks() if looks_back else [])
-        is_free = not self._judging and (self._rest_s <= 0 or (self._suspects and not self.problem))
-        if self._waiting and is_free and (held >= MAX_HELD_BYTES or not self._collecting):
+        is_awaited = (self._suspects or self._ends_at) and not self.problem
+        is_free = not self._judging and (self._rest_s <= 0 or is_awaited)
+        if self._waiting and is_free and not self._collecting:
             plan = self._waiting[0][0].plan
             batch = [each for each in self._waiting if each[0].plan is plan]
             self._waiting = [each for each in self._waiting if each[0].plan is not plan]
             self._judging = [request for request, _ in batch]
-            actions.append(Judge(plan, [case for _, case in batch]))
+            actions.append(Judge(plan, [case for _, case in batch], bool(self._failing())))
         latest = next(reversed(self._plans.values()), None)
         doubted = latest and self._suspects.keys() & _members(latest) - {self._exposed(latest)}
         if bool(doubted) != self._is_uncached:
             self._is_uncached = bool(doubted)
             actions.append(Send(SCHEDULER, Uncached(self._is_uncached)))
-        return actions
+        return actions + self._settled()
+
+    def _failing(self) -> list[str]:
+        return [node for node, suspicion in self._suspects.items() if suspicion.has_failed]
+
+    def _settled(self) -> list[Action]:
+        if self._ends_at is None:
+            return []
+        left = len(self._picked) + bool(self._collecting) + len(self._waiting) + len(self._judging)
+        if left and not self.problem and self._run_s < self._ends_at:
+            return []
+        self._ends_at = None
+        said: list[Action] = [Say(f"audits left undone: {left}.", True)] * bool(left)
+        said += (line for node in self._failing() for line in self._name_requests(node))
+        failed = sorted(map(self._name_of, {*self._removed, *self._failing()}))
+        return [*said, Send(SCHEDULER, Settled(failed))]
 
     def _second_checks(self) -> list[tuple[_Request, str]]:
         """First those from before the suspect could know. Few at first, for a quick verdict."""
@@ -273,8 +305,7 @@ class Audits:
     def _collect(self, second_checks: list[tuple[_Request, str]]) -> list[Send]:
         picked = ((self._picked.popleft(), None) for _ in range(len(self._picked)))
         for request, suspect in itertools.chain(second_checks, picked):
-            lost_in = max(self._lost_in.get(node, 0) for node in _members(request.plan))
-            if request.is_taken or lost_in >= request.plan.epoch:
+            if request.is_taken or request.plan.epoch not in self._checked:
                 request.is_taken = True
                 continue
             request.is_taken, runs = True, self._runs(request)

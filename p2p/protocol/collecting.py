@@ -1,4 +1,4 @@
-"""Gathers one request's rows from the stages that were sent them. No I/O."""
+"""Gathers one request's rows from the nodes that keep them. No I/O."""
 
 import itertools
 from array import array
@@ -102,7 +102,7 @@ class Collection:
         return Case(tokens, trace.prompt_len, trace.adapter, start, links)
 
     def _holder(self, link: _Link) -> str:
-        return self._plan.stages[link.stage].node
+        return evidence.keeper(self._plan, link.stage)
 
     def _ask(self, link: _Link) -> Send:
         link.number = next(self._numbers) % 2**31

@@ -17,7 +17,7 @@ from p2p.protocol.speculation import MAX_DRAFT_TOKENS
 from p2p.protocol.stamps import Bytes, StageTime
 from p2p.protocol.wire import Count, Epoch, Name, Seconds, Wire
 
-PROTOCOL_VERSION = 9
+PROTOCOL_VERSION = 10
 
 Scalar = bool | int | float | str | list[str] | None
 BlockIds = tuple[list[Count], ...]  # a list for each KV cache group

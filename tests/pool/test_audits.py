@@ -6,7 +6,9 @@ import pytest
 
 from benchmarks.derived import adapter, experts
 from p2p.cli.bench.prompts import short
+from tests.support.hub import serve_hub
 from tests.support.pools import PROMPTS, TOKENS, room
+from tests.support.ranks import ROOT
 
 
 def lead(pool, model, *flags, memory=None, **options):
@@ -65,10 +67,11 @@ def test_a_cheat_is_removed_its_neighbour_is_not_blamed_and_the_pool_heals(pool,
 
 
 @pytest.mark.slow
-def test_rounding_passes_a_layer_at_a_time_and_forged_records_do_not(pool, model):
+def test_rounding_passes_a_layer_at_a_time(pool, model):
     flags = ["--dtype", "bfloat16", "--activations", "int8", "--max-model-len", 256]
-    leader = lead(pool, model("nemotron"), *flags, memory=0.1, script="tests/support/sliced.py")
-    ann, server = pool.join("ann", 0.1), pool.server()
+    lead(pool, model("nemotron"), *flags, memory=0.1, script="tests/support/sliced.py")
+    pool.join("ann", 0.1)
+    server = pool.server()
     pool.wait_for_stages("lead", "ann")
     for stream in [server.stream(prompt * 4, TOKENS) for prompt in PROMPTS]:
         stream.whole()
@@ -77,14 +80,63 @@ def test_rounding_passes_a_layer_at_a_time_and_forged_records_do_not(pool, model
     label = f'member="{pool.member("ann")["id"][:10]}",outcome="passed"'
     assert f"p2p_member_audits_total{{{label}}} 3.0" in server.request("GET", "/metrics").text
 
-    ann.process.kill()
-    eve = cheat(pool, "eve", "forge", 0.1)
-    pool.wait_for_stages("lead", "eve")
+
+@pytest.mark.slow
+def test_a_member_that_forges_what_its_neighbour_sent_is_removed(pool, model):
+    leader = lead(pool, model("llama"))
+    forgers = {name: cheat(pool, name, "forge", room(2)) for name in ("eve", "fay")}
+    server = pool.server()
+    pool.wait_for_stages("lead", *forgers)
+    first, second = sorted(forgers, key=lambda name: pool.member(name)["layers"])
     for prompt in PROMPTS[:2]:
         server.stream(prompt, 4).wait()
-    assert "it failed two audits" in eve.fails()
+    assert "it failed two audits" in forgers[second].fails()
     assert "did not hand over its records" in leader.log
-    assert "eve may join again" in pool.command("remove", "eve", "--undo").succeeds().printed
+    assert audits(pool, first) == (0, 0, 0)  # The leader has its own copy of what that was sent.
+    assert "may join again" in pool.command("remove", second, "--undo").succeeds().printed
+
+
+@pytest.mark.slow
+def test_a_prompt_file_ends_with_its_audits_by_a_leader_that_lacks_the_weights(
+    pool, model, expected
+):
+    hub = pool.enter_context(serve_hub(pool.folder / "hub"))
+    hub.publish("org/tiny", model("llama"))
+    rows = [
+        {"prompt": p, "max_tokens": TOKENS, "temperature": 0, "ignore_eos": True} for p in PROMPTS
+    ]
+
+    def run(count):
+        env = hub.env(pool.folder / "lead") | pool.machine("lead")
+        files = pool.files(rows[:count])
+        return lead(pool, "org/tiny", *files, "--resume", command="generate", env=env)
+
+    leader, ann = run(2), pool.join("ann", room(4))
+    assert "audits will download" in leader.succeeds().log
+    assert re.search(r"(?s)generated .*waiting up to 120 s for audits", leader.log)
+    assert "undone" not in leader.log
+    ann.succeeds()
+    assert [r["token_ids"] for r in pool.results()] == [expected("llama")[p] for p in PROMPTS[:2]]
+
+    (pool.folder / "lead/state/p2p-vllm/pools/default/pool.json").unlink()
+    leader, eve = run(3), cheat(pool, "eve", "skip=2", room(4))
+    assert "eve failed an audit, so the answers" in leader.fails()
+    assert "eve touched these requests since its last good audit: 2\n" in leader.log
+    assert len(pool.results()) == 3
+    eve.succeeds()
+
+
+@pytest.mark.slow
+def test_a_leader_with_one_gpu_holds_both_ends_on_it_and_audits(pool, model, expected):
+    flags = ["--max-num-seqs", 2, "--max-num-batched-tokens", 16, "--enforce-eager"]
+    flags += ["--engine-arg", "attention_backend=TRITON_ATTN"]
+    flags += ["--engine-arg", 'compilation_config={"custom_ops": ["none"]}']
+    on_gpu = {"env": {"PYTHONPATH": ROOT}, "script": "tests/engine/on_fake_gpu.py"}
+    lead(pool, model("llama"), *flags, **on_gpu).wait_for("on its Imaginary GPU")
+    pool.join("ann", room(4))
+    assert pool.server().stream(PROMPTS[0], 4).whole() == expected("llama")[PROMPTS[0]][:4]
+    assert pool.member("lead")["layers"] == [[0, 0], [5, 5]]
+    wait_until_passed(pool, "ann", 1)
 
 
 @pytest.mark.slow

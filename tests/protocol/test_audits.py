@@ -15,8 +15,8 @@ from p2p.errors import P2PError
 from p2p.node.pool.records import Records
 from p2p.protocol import evidence, messages
 from p2p.protocol.actions import Expel, Judge, Say, Send
-from p2p.protocol.audit_messages import Rows, Run, Trace, Uncached, Verdict, WantRows
-from p2p.protocol.audits import RETRY_S, SECOND_CHECKS, Audits
+from p2p.protocol.audit_messages import Rows, Run, Settled, Trace, Uncached, Verdict, WantRows
+from p2p.protocol.audits import MAX_HELD_TOKENS, RETRY_S, SECOND_CHECKS, SETTLE_S, Audits
 from p2p.protocol.collecting import PATIENCE_S, runs_of
 from p2p.protocol.messages import Array, Plan, ProtocolError, RunningRequests, Stage, Step
 
@@ -59,6 +59,8 @@ class Pool:
         self.said, self.expelled, self.is_uncached = [], [], False
         self.answer = lambda name, rows: rows  # None for silence
         self.frames = set()  # those whom the auditor finds off where it lacks rows
+        self.unjudged = None  # a list, for an auditor that takes its time
+        self.failed = None  # as the scheduler hears at its end
 
     def request(self, name="r", cheat=None, cached=0, ends=True):
         step = step_of(number := next(self.numbers), bytes(ROWS * ROW_BYTES))
@@ -66,10 +68,12 @@ class Pool:
         for stage, (sender, receiver) in enumerate(itertools.pairwise(ORDER), 1):
             if sender == cheat:
                 step.activations = step_of(0, b"x" * ROWS * ROW_BYTES).activations
-            self.notaries[sender].sign(self.plan, stage, step)
+            receipt = self.notaries[sender].sign(self.plan, stage, step)
             step = messages.decode(b"".join(messages.encode(step)))
-            receipt = self.notaries[receiver].check(self.plan, stage, step)
-            self.records[receiver].keep(self.plan, stage, step, receipt)
+            if sender != "lead":
+                receipt = self.notaries[receiver].check(self.plan, stage, step)
+            keeper = NAMES[evidence.keeper(self.plan, stage)]
+            self.records[keeper].keep(self.plan, stage, step, receipt)
         trace = trace_of(name, [(number, 0, ROWS, cached)], cached + ROWS + 1, self.plan.epoch)
         if ends:
             self.do(self.audits.ended(trace))
@@ -88,12 +92,21 @@ class Pool:
                         actions += self.audits.handed(to, rows)
                 case Send(_, Uncached(is_on)):
                     self.is_uncached = is_on
+                case Send(_, Settled(failed)):
+                    self.failed = failed
+                case Judge() as order if self.unjudged is not None:
+                    self.unjudged.append(order)
                 case Judge(_, cases):
                     actions += self.audits.judged(list(map(self.judge, cases)))
                 case Expel(node):
                     self.expelled.append(NAMES[node])
                 case Say(text, _):
                     self.said.append(text)
+
+    def finish_batch(self):
+        order = self.unjudged.pop()
+        self.do(self.audits.judged(list(map(self.judge, order.cases))))
+        return order
 
     def judge(self, case):
         for stage, (came, left) in enumerate(itertools.pairwise(case.links), 1):
@@ -191,6 +204,51 @@ def test_a_member_that_has_started_again_is_not_asked_for_what_it_had(pool):
     assert pool.said == []
 
 
+def test_a_cheat_that_has_left_is_still_caught_by_what_others_keep(pool):
+    traces = [pool.request(cheat="ann", ends=False) for _ in range(2)]
+    pool.do(pool.audits.unlinked(IDS["ann"]))
+    for trace in traces:
+        pool.do(pool.audits.ended(trace))
+    assert pool.expelled == ["ann"]
+
+
+def test_an_auditor_that_is_behind_takes_short_batches_and_hurries_after_a_failure(pool):
+    pool.unjudged = []
+    for number in range(1000):
+        pool.request(cheat="bob" if number > 900 else None)
+    orders = []
+    while not pool.expelled:
+        orders.append(pool.finish_batch())
+    assert len(orders) <= 4
+    assert max(len(order.cases) for order in orders) == MAX_HELD_TOKENS // ROWS + 1
+    assert not any(order.is_urgent for order in orders[:-1])
+
+
+@pytest.mark.parametrize(("cheats", "failed"), [(0, []), (1, ["bob"]), (2, ["bob"])])
+def test_a_run_waits_for_its_audits_and_hears_who_failed(pool, cheats, failed):
+    pool.unjudged = []
+    for number in range(3):
+        pool.request(f"r{number}", "bob" if number < cheats else None)
+    pool.do(pool.audits.settle())
+    assert pool.finish_batch().is_urgent is False
+    assert pool.failed is None
+    assert pool.finish_batch().is_urgent == bool(cheats)
+    assert pool.failed == failed
+    assert pool.said[-1].endswith("last good audit: r0 r1 r2") == bool(cheats)
+
+
+def test_a_run_waits_only_so_long_and_not_at_all_for_nothing(pool):
+    pool.do(pool.audits.settle())
+    assert (pool.failed, pool.said) == ([], [])
+    pool.failed, pool.unjudged = None, []
+    pool.request()
+    pool.do(pool.audits.settle())
+    pool.tick(SETTLE_S - 1)
+    assert pool.failed is None
+    pool.tick(1)
+    assert (pool.failed, pool.said[-1]) == ([], "audits left undone: 1.")
+
+
 def test_spoiling_a_cached_prefix_does_not_get_the_next_member_removed(pool):
     pool.frames = {"bob"}
     for _ in range(5):
@@ -234,7 +292,7 @@ def test_an_auditor_that_cannot_run_blames_no_one_and_is_tried_again(pool):
 
 def test_a_full_disk_is_named(pool, tmp_path):
     (tmp_path / "file").touch()
-    pool.records["ann"] = Records(tmp_path / "file/cache")
+    pool.records["bob"] = Records(tmp_path / "file/cache")
     with pytest.raises(P2PError, match=r"cannot keep records .*file/cache.*CACHE_DIR"):
         pool.request()
 
@@ -255,6 +313,14 @@ def test_a_step_that_a_member_has_meddled_with_is_refused_at_once(change):
         bob.check(plan, 2, first)
     with pytest.raises(ProtocolError):
         bob.check(plan, 2, first if change == "repeated" else second)
+
+
+def test_the_leader_refuses_another_schedule_than_its_own():
+    lead, step = evidence.Notary(KEYS["lead"]), step_of(1, bytes(ROW_BYTES))
+    lead.sign(plan_of(), 1, step)
+    step.finished = ["another"]
+    with pytest.raises(ProtocolError, match="not the one that the leader scheduled"):
+        lead.check(plan_of(), 3, step)
 
 
 @given(st.lists(st.tuples(st.integers(0, 6), st.integers(1, 5)), max_size=12), st.integers(1, 40))

@@ -17,6 +17,7 @@ from p2p.protocol.status import HopStatus, RingStatus, StageStatus
 from p2p.serve import page
 from tests.support.browser import running_browser
 from tests.support.pools import Pool, room
+from tests.support.serving import Server
 
 HOSTILE = '<img src=x onerror="document.title=1"></script><b>&amp;' + "W" * 300
 ANSWER = [HOSTILE, "\n日本 ", "🙂"]
@@ -265,7 +266,8 @@ def test_an_answer_is_markdown_and_the_chat_takes_lines_and_outlasts_a_reload(br
 
 def test_a_real_pool_is_shown_from_its_start(browser, model, tmp_path):
     with Pool(tmp_path) as pool:
-        pool.lead(model("llama"), "--api-key", "key", memory=room(2))
+        flags = ["--api-key", "key", "--no-share-text", "--audit-rate", 1]
+        pool.lead(model("llama"), *flags, memory=2 * room(1), script="benchmarks/eager.py")
         browser.emulate(360)
         browser.get(pool.url())
         browser.wait_for("#login")
@@ -278,7 +280,9 @@ def test_a_real_pool_is_shown_from_its_start(browser, model, tmp_path):
         browser.wait_for("#members", "spare")
         assert browser.texts("#members .role") == ["stage", "stage", "spare"]
         browser.wait_for("#plan", "the fastest for one request")
-        assert browser.texts("#auditing") == ["There are no audits."]
+        assert browser.texts("#auditing") == ["Audits check 100% of requests, and have removed 0."]
+        Server(pool.leader, "key").stream("The sky is", 4).whole()
+        browser.wait_for("#members", "1 passed")
         ann.process.kill()
         browser.wait_for("#changes", "ann is gone")
         browser.wait_for("#changes", "the ring has formed again")

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import count
 from typing import Any
 
 import jinja2
@@ -72,17 +73,18 @@ class Generator:
         requests: Iterable[Request],
         sampling: Mapping[str, Any],
         is_draining: Callable[[], bool] = lambda: False,
+        positions: Iterable[int] | None = None,
     ) -> Iterator[Answer]:
         """Answer every request, in the order they finish. `sampling` fills in what a row omits.
 
-        Requests are taken as there is room for them, and an answer's position counts those taken.
+        Requests are taken as there is room for them, and by default `positions` counts them.
         While `is_draining`, only those that have begun are answered.
         """
         engine = self.engine
         # Enough to refill the running batch at once, without tokenizing a whole file up front.
         window = 2 * engine.vllm_config.scheduler_config.max_num_seqs
         burst = window if self.executor is None else _ADMITTED_AT_ONCE
-        waiting, has_more = enumerate(requests), True
+        waiting, has_more = zip(positions or count(), requests, strict=False), True
         with failures.explained(0, "generating"):
             while has_more or engine.has_unfinished_requests():
                 if is_draining():

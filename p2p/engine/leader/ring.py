@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from p2p.errors import P2PError
 from p2p.node.pipe import Pipe
 from p2p.protocol import messages
-from p2p.protocol.audit_messages import Uncached
+from p2p.protocol.audit_messages import Settle, Settled, Uncached
 from p2p.protocol.messages import Abort, Assignment, Drafted, Message, Plan, ProtocolError, Report
 
 log = logging.getLogger(__name__)
@@ -58,6 +58,7 @@ class Ring:
         self.crashed: set[int] = set()  # the stages whose workers failed since then
         self.recoveries = 0
         self.is_uncached = False  # whether an audit wants requests that share no prefix
+        self._settled: Settled | None = None
         self.plan: Plan | None = None  # the node's latest
         self.joined: Plan | None = None  # the one that the scheduler works on, void or not
         self.reports = [Report() for _ in range(self.stages)]
@@ -98,6 +99,15 @@ class Ring:
     def tell(self, message: Message) -> None:
         """The node itself, plan or no plan."""
         self._pipe.send(messages.encode(message))
+
+    def settle(self) -> list[str]:
+        """Wait for a pool's audits. Returns the members that failed theirs."""
+        self.tell(Settle())
+        with self._changed:
+            self._changed.wait_for(lambda: self._settled or self._failure)
+        self.check_failure()
+        assert self._settled is not None
+        return self._settled.failed
 
     def receive(self, kind: type, waiting_for: str = "") -> Received:
         """A long wait is logged now and then, if `waiting_for` says what it is for."""
@@ -191,6 +201,10 @@ class Ring:
                 self.reports[header.stage] = message
             case Uncached(is_on):
                 self.is_uncached = is_on
+            case Settled():
+                with self._changed:
+                    self._settled = message
+                    self._changed.notify_all()
             case Drafted(suggestion):
                 self.suggestions.append(suggestion)
                 self.news.set()

@@ -38,7 +38,17 @@ class Traces:
     def leaving(self, step: Step) -> None:
         assert self._ring.joined is not None
         epoch = self._ring.joined.epoch
-        for each in filter(None, (self._traced.pop(id_, None) for id_ in step.finished)):
+        self._tell(step.finished)
+        for new in step.new:
+            self._traced.setdefault(new.id, _Traced(self._requests[new.id], epoch, epoch))
+
+    def settle(self) -> list[str]:
+        """No step follows the last requests. Returns the members that failed their audits."""
+        self._tell(list(self._traced))
+        return self._ring.settle()
+
+    def _tell(self, ended: list[str]) -> None:
+        for each in filter(None, (self._traced.pop(id_, None) for id_ in ended)):
             request = each.request
             trace = Trace(
                 request.name,
@@ -50,8 +60,6 @@ class Traces:
                 each.runs.tobytes(),
             )
             self._ring.tell(trace)
-        for new in step.new:
-            self._traced.setdefault(new.id, _Traced(self._requests[new.id], epoch, epoch))
 
     def back(self, step: Step, result: Result) -> None:
         """Only now has every stage got it. A result names requests in the order of their rows."""

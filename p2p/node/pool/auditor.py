@@ -10,8 +10,9 @@ from p2p.node.pool.model import Shared
 from p2p.node.pool.stock import Stock
 from p2p.planning.precision import activation_bits
 from p2p.protocol import messages
-from p2p.protocol.audit_messages import Batch, Borrow, Case, Verdict
-from p2p.protocol.messages import Abort, Plan, holds
+from p2p.protocol.actions import Judge
+from p2p.protocol.audit_messages import Batch, Borrow, Verdict
+from p2p.protocol.messages import Abort, holds
 from p2p.protocol.pool_messages import Hold
 from p2p.settings import Settings
 from p2p.shards.plan import possible_cuts
@@ -25,11 +26,10 @@ def batch_of(
     shared: Shared,
     settings: Settings,
     setup: bytes,
-    plan: Plan,
     is_cpu: Callable[[str, int], bool],
-    cases: list[Case],
+    order: Judge,
 ) -> Batch:
-    stages, given = holds(plan.stages)[:-1], settings.engine_options
+    stages, given = holds(order.plan.stages)[:-1], settings.engine_options
     cache = str(given.get("kv_cache_dtype", "auto"))
     bits = [activation_bits(shared.sizes.config), *(n for n in _ROUNDING if f"p{n}" in cache)]
     bits += [8] * bool(given.get("quantization") or "int8" in cache)
@@ -37,10 +37,11 @@ def batch_of(
     return Batch(
         setup,
         [list(pairwise(_edges(shared, hold.layers))) for _, hold in stages],
-        [node == plan.stages[0].node for node, _ in stages],
+        [node == stages[0][0] for node, _ in stages],
         [0.0 if is_cpu(node, hold.device) else floor for node, hold in stages],
         shared.sizes.has_experts,
-        cases,
+        order.cases,
+        order.is_urgent,
     )
 
 

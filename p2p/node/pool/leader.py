@@ -31,7 +31,7 @@ from p2p.planning.pool import PoolPlacer
 from p2p.protocol import evidence
 from p2p.protocol import pool_messages as pool
 from p2p.protocol.actions import SCHEDULER, Action, Expel, Judge, Say
-from p2p.protocol.audit_messages import Batch, Rows, Trace
+from p2p.protocol.audit_messages import Batch, Rows, Settle, Trace
 from p2p.protocol.audits import Audits
 from p2p.protocol.messages import Abort, Message, Plan, Stage, Step
 from p2p.protocol.pool_leader import PoolLeader
@@ -196,6 +196,8 @@ class LeaderNode(PoolNode):
             self._do(self._audits.handed(sender, message))
         elif isinstance(message, Trace) and sender == SCHEDULER:
             self._do(self._audits.ended(message))
+        elif isinstance(message, Settle) and sender == SCHEDULER:
+            self._do(self._audits.settle())
         else:
             super()._receive(sender, message)
 
@@ -234,9 +236,9 @@ class LeaderNode(PoolNode):
 
     def _act(self, action: Action) -> None:
         match action:
-            case Judge(plan, cases):
+            case Judge():
                 given = self._leading.shared, self._settings, self._pool.calls[0]
-                batch = auditor.batch_of(*given, plan, self._is_cpu, cases)
+                batch = auditor.batch_of(*given, self._is_cpu, action)
                 threading.Thread(target=self._judge, args=(batch,), daemon=True).start()
             case Expel(node):
                 with self._editing() as record:

@@ -20,11 +20,10 @@ from p2p.node.pool.records import Records
 from p2p.node.pool.stock import Stock
 from p2p.node.pool.suppliers import DATA, ERROR, Suppliers
 from p2p.node.pool.survey import Survey
-from p2p.protocol import messages, options
+from p2p.protocol import evidence, messages, options
 from p2p.protocol import pool_messages as pool
 from p2p.protocol.actions import Action, Heed
-from p2p.protocol.audit_messages import WantRows
-from p2p.protocol.evidence import Notary
+from p2p.protocol.audit_messages import Receipt, WantRows
 from p2p.protocol.messages import Abort, Header, Message, Plan, ProtocolError, Step, holds
 from p2p.protocol.pool_member import PoolMember
 from p2p.protocol.state import cleaned
@@ -73,7 +72,7 @@ class PoolNode(Node):
         self._survey, self._narrator = Survey(self._mesh.sides.ask, changed), Narrator()
         self._cache = Cache.at(settings.download_dir)
         self._parts = PartCache(self._cache, settings.cache_bytes)
-        self._notary, self._records = Notary(secret), Records(self._cache.own)
+        self._notary, self._records = evidence.Notary(secret), Records(self._cache.own)
         self._sources: list[Source] | None = None  # the leader's
         self._stock: Stock | None = None
         self._directory: dict[str, pool.Entry] = {}
@@ -132,16 +131,24 @@ class PoolNode(Node):
         plan, stage = self._state.plan, header.stage
         if to is None or not (header.kind is Step and stage and plan and plan.kept_tokens):
             return super()._pass(sender, header, frame, to)
-        if sender == self._mesh.id:
+        me, keeper = self._mesh.id, evidence.keeper(plan, stage)
+        if keeper == self._leader != me:
+            return super()._pass(sender, header, frame, to)
+        if sender == me:
             receipt = self._notary.sign(plan, stage, step := messages.decode(frame))
             self._signed(plan, stage, step)
             parts = messages.encode(step, header.epoch, stage)
             if isinstance(to, str):
-                return self._send(to, parts)
-            super()._pass(sender, header, memoryview(b"".join(parts)), to)
+                self._send(to, parts)
+            else:
+                super()._pass(sender, header, memoryview(b"".join(parts)), to)
         else:  # Whatever comes of it must pass here, so the worker need not wait for the check.
             super()._pass(sender, header, frame, to)
             receipt = self._notary.check(plan, stage, step := messages.decode(frame))
+        if keeper == me:
+            self._keep(plan, stage, step, receipt)
+
+    def _keep(self, plan: Plan, stage: int, step: Step, receipt: Receipt) -> None:
         try:
             self._records.keep(plan, stage, step, receipt)
         except P2PError as error:

@@ -1,4 +1,4 @@
-"""The activations that a node's stages were lately sent, kept for audits.
+"""The activations that lately came to a node, or left the leader's, kept for audits.
 
 They are in two files with no name, which go with the process. Once the newer holds all that the
 leader may ask for, the older makes way for a new one.
@@ -34,7 +34,7 @@ class Records:
         self._files: list[_File] = []  # the newer first
 
     def keep(self, plan: Plan, stage: int, step: Step, receipt: Receipt) -> None:
-        node = plan.stages[stage].node
+        links = evidence.keepers(plan).count(evidence.keeper(plan, stage))
         try:
             if not self._files or self._files[0].tokens >= plan.kept_tokens:
                 for old in self._files[1:]:
@@ -42,7 +42,7 @@ class Records:
                 self._folder.mkdir(parents=True, exist_ok=True)
                 self._files = [_File(tempfile.TemporaryFile(dir=self._folder)), *self._files[:1]]  # noqa: SIM115
             newer = self._files[0]
-            newer.tokens += evidence.weight(step) / sum(s.node == node for s in plan.stages[1:])
+            newer.tokens += evidence.weight(step) / links
             start = newer.file.tell()
             place = start, start + newer.file.write(msgspec.msgpack.encode(receipt))
             newer.file.writelines(array.data for array in step.activations.values())
