@@ -193,6 +193,9 @@ class Search:
         tokens = max(1.0, requests / 4)
         hops_s = self.hops_s(ground, tokens)
         seconds = {number: self.seconds(ground.devices[number], tokens) for number in numbers}
+        busy_s = {
+            n: s * (1 + (ground.are_ends_one and n in ground.ends)) for n, s in seconds.items()
+        }
         orders = list(permutations(numbers)) if len(numbers) <= _EVERY_ORDER else []
         orders = orders or [tour := short_tour(ground, numbers), tour[::-1]]
         orders = list(dict.fromkeys(tuple(ground.in_order(order)) for order in orders))
@@ -207,21 +210,24 @@ class Search:
                 yield from routes
                 if requests == 1:
                     break
-                slowest_s = min(max(seconds[n][self.cell(ls)] for n, ls in r) for r in routes)
-                costs = {
-                    n: np.where(c <= _TIGHTER * slowest_s, c, np.inf) for n, c in costs.items()
-                }
+                slowest_s = min(max(busy_s[n][self.cell(ls)] for n, ls in r) for r in routes)
+                limit_s = _TIGHTER * slowest_s
+                costs = {n: np.where(busy_s[n] <= limit_s, c, np.inf) for n, c in costs.items()}
 
     def _neighbours(self, ground: Ground, route: Route) -> Iterator[Route]:
-        """Each edge between two stages, moved to the next place on either side."""
+        """Each edge between two stages, moved to the next place on either side.
+
+        The two ends also move at once: where both are short of memory, neither gains alone.
+        """
         allowed = {number: self.allowed(ground, number) for number, _ in route}
-        for place, ((one, left), (other, right)) in enumerate(pairwise(route)):
-            (first, middle), (_, last) = self.cell(left), self.cell(right)
-            for moved in (middle - 1, middle + 1):
-                if allowed[one][first, moved] and allowed[other][moved, last]:
-                    edge = int(self.edges[moved])
-                    pair = (one, range(left.start, edge)), (other, range(edge, right.stop))
-                    yield (*route[:place], *pair, *route[place + 2 :])
+        edges = np.array([0, *(self.cell(layers)[1] for _, layers in route)])
+        moves = [way * one for one in np.eye(len(edges), dtype=int)[1:-1] for way in (-1, 1)]
+        if ground.ends and len(route) > 2:
+            moves += [first + last for first in moves[:2] for last in moves[-2:]]
+        for move in moves:
+            cells = list(zip(allowed, pairwise(edges + move), strict=True))
+            if all(allowed[number][cell] for number, cell in cells):
+                yield tuple((number, range(*self.edges[list(cell)])) for number, cell in cells)
 
     def _room(self, device: Device) -> float:
         return Stage(self.model, device, range(0)).room - self.model.everywhere.size

@@ -150,6 +150,21 @@ def test_the_halves_of_a_device_are_together_no_faster_than_it():
     assert dict(cut(stages))["ann"] in range(15, 20)
 
 
+@pytest.mark.parametrize("seed", range(12))
+def test_the_cut_round_a_member_is_near_the_best_of_all(seed):
+    """Also where both halves are short of KV cache, so that neither gains by shrinking alone."""
+    rng, own = random.Random(seed), keeping_ends()
+    half = gpu(rng.uniform(4, 8), speed := rng.uniform(0.01, 0.05), is_cpu=seed % 2 == 0)
+    other = gpu(rng.uniform(8, 16), speed * rng.uniform(0.5, 1.5), is_cpu=half.is_cpu)
+    pool = members({"lead": [half] * 2, "ann": other}, lambda *_: 0.1)
+    every = (
+        own.fitted(pool, (Stage("lead", a), Stage("ann", b - a), Stage("lead", 32 - b, device=1)))
+        for a, b in itertools.combinations(range(1, 32), 2)
+    )
+    best = max(own.rate(pool, stages, 256) for stages in every if stages)
+    assert own.rate(pool, own.best(pool, 256), 256) > 0.99 * best
+
+
 def test_a_leader_with_no_room_for_the_ends_says_so_and_one_with_room_waits():
     own = keeping_ends()
     assert "--share-text" in own.cannot_keep_ends(members({"lead": [gpu(0.5)] * 2, "ann": gpu(80)}))
