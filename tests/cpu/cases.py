@@ -269,7 +269,10 @@ def _(s):
 
 @case("get_num_nans")
 def _(s):
-    return Call(s.logits.masked_fill(s.logits > 7, torch.nan))
+    """Some steps have none, and infinities are none even where they cancel."""
+    if s.seed == 2:
+        s.logits[0, :2] = torch.tensor([torch.inf, -torch.inf])
+    return Call(s.logits.masked_fill((s.logits > 7) & s.odd, torch.nan))
 
 
 @case("rejection_sample")

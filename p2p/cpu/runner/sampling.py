@@ -123,4 +123,7 @@ def list_logprob_tokens(
 
 @replaces("metrics.logits:get_num_nans")
 def count_nans(logits: Tensor) -> Tensor:
+    """Every step asks. One NaN spoils the sum, which takes a twentieth of the time to count."""
+    if not logits.sum().isnan():
+        return torch.zeros(len(logits), dtype=torch.int32)
     return logits.isnan().sum(-1, dtype=torch.int32)
