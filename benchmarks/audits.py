@@ -1,4 +1,4 @@
-"""A pool's audits against their targets: python -m benchmarks.audits [PART ...]"""
+"""A pool's audits, and its leader's two ends, against their targets: python -m benchmarks.audits [PART ...]"""
 
 import argparse
 import itertools
@@ -8,9 +8,10 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -26,6 +27,7 @@ from p2p.protocol.status import AuditCounts
 from p2p.shards.files import GIB
 
 _NAME = "HuggingFaceTB/SmolLM2-360M"
+_SHORT, _LONG = 512, 8192  # as --max-model-len. The second leaves KV cache for many requests
 _PROMPTS = prompts.short(prompts.MAX_REQUESTS)
 
 
@@ -34,11 +36,14 @@ class Model(NamedTuple):
     folder: Path
     other: Path  # fine-tune
     layers: int
-    layer_bytes: float  # with room for KV cache
+    layer_bytes: float  # with KV cache for a short request
+    token_bytes: int  # of one layer's KV cache
     end_bytes: float
+    own: int  # layers that leave the leader's core, and not the member's, the busier one
 
-    def room(self, layers: int, ends: int = 0) -> float:
-        return (layers * self.layer_bytes + ends * self.end_bytes) / GIB
+    def room(self, layers: int, ends: int = 0, length: int = _SHORT) -> float:
+        each = self.layer_bytes + (length - _SHORT) * self.token_bytes
+        return (layers * each + ends * self.end_bytes) / GIB
 
 
 def _show(title: str, text: str) -> None:
@@ -46,17 +51,13 @@ def _show(title: str, text: str) -> None:
 
 
 @contextmanager
-def _leading(model: Model, *flags: str, own: int = 2, core: int | None = None) -> Iterator[Pool]:
+def _leading(
+    model: Model, *flags: str, own: int = 2, length: int = _SHORT, core: int | None = None
+) -> Iterator[Pool]:
     with pool(rtt_s=0, bits_per_s=1e9) as group:
-        words = [
-            "serve",
-            model.folder,
-            "--no-share-text",
-            "--dtype=bfloat16",
-            "--max-model-len=512",
-        ]
+        words = ["serve", model.folder, "--no-share-text", f"--max-model-len={length}", *flags]
         program = ["benchmarks.eager" if core is None else "p2p"]
-        group.lead(*words, *flags, "--memory", model.room(own, 2), core=core, program=program)
+        group.lead(*words, "--memory", model.room(own, 2, length), core=core, program=program)
         yield group
 
 
@@ -171,27 +172,51 @@ def honest(model: Model, args: argparse.Namespace) -> None:
     _show(f"{model.name}: honest members", text)
 
 
+def _compare(title: str, rounds: int, rate: Callable[[bool], float]) -> None:
+    """Each goes first in turn, so that drift falls on both."""
+    pairs = [{is_it: rate(is_it) for is_it in (n % 2 == 0, n % 2 == 1)} for n in range(rounds)]
+    ratios = [pair[True] / pair[False] for pair in pairs]
+    spread = f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+    _show(title, f"{spread}: {[(round(pair[True], 1), round(pair[False], 1)) for pair in pairs]}")
+
+
 def throughput(model: Model, args: argparse.Namespace) -> None:
-    """The leader and its auditor share a core, and a member has the other."""
+    """The leader and its auditor share a core, and a member has the other. Only one cut fits."""
+    done = []
 
-    most = model.layers * 11 // 16
-
-    def rate(*flags: str) -> tuple[float, int]:
-        with _leading(model, *flags, own=most, core=0) as group:
-            _ready(group, name := group.join(model.room(most), core=1))
+    def rate(is_audited: bool) -> float:
+        flags = [] if is_audited else ["--audit-rate=0"]
+        with _leading(model, *flags, own=model.own, length=_LONG, core=0) as group:
+            name = group.join(model.room(model.layers - model.own, 0, _LONG), core=1)
+            _ready(group, name)
             _ask(range(32), 32, 4)
             started = time.monotonic()
             _ask(range(32, 32 + args.requests), 64, 32)
-            return round(32 * args.requests / (time.monotonic() - started), 1), _counts(
-                group, name
-            ).passed
+            done.extend([_counts(group, name).passed] * is_audited)
+            return float(32 * args.requests / (time.monotonic() - started))
 
-    rounds = [(rate(), rate("--audit-rate=0")) for _ in range(args.rounds)]
-    ratio = statistics.median(audited[0] / plain[0] for audited, plain in rounds)
-    _show(f"{model.name}: tokens/s over no audits", f"{ratio:.2f}; with audits done: {rounds}")
+    _compare(f"{model.name}: tokens/s over no audits", args.rounds, rate)
+    _show(f"{model.name}: audits that ended meanwhile", str(done))
 
 
-PARTS = {each.__name__: each for each in (cheats, sampling, honest, throughput)}
+def ends(model: Model, args: argparse.Namespace) -> None:
+    """The leader and one member, on a core each at 100 ms. Neither could hold all the layers."""
+
+    def rate(requests: int, tokens: int, keeps_ends: bool) -> float:
+        with pool(rtt_s=0.1, bits_per_s=1e8) as group:
+            run = [*group.generating(model.folder, requests, tokens), "--speculate=off"]
+            run += [f"--max-model-len={_LONG}", *["--no-share-text"] * keeps_ends]
+            own = model.room(most := model.layers * 3 // 4, 2, _LONG)
+            group.lead(*run, "--memory", own, "--output-file", group.folder / "out", core=0)
+            group.join(model.room(most, 1, _LONG), "--download-dir", args.cache, core=1)
+            return group.leader.rate()
+
+    for requests, tokens in ((1, 96), (256, 32)):
+        title = f"{model.name}: both ends at the leader, over a plain ring: {requests}"
+        _compare(title, args.rounds, partial(rate, requests, tokens))
+
+
+PARTS = {each.__name__: each for each in (cheats, sampling, honest, throughput, ends)}
 
 
 def main() -> None:
@@ -207,13 +232,14 @@ def main() -> None:
         tuned, base = fetch_model(f"{_NAME}-Instruct"), fetch_model(_NAME)
         isolate()
         with tempfile.TemporaryDirectory(prefix="p2p-bench-") as scratch:
+            args.cache = Path(scratch, "cache")  # so that a round need not wait for its weights
             made = [Path(scratch, name) for name in "01"]
             for folder in made:
                 derive = [sys.executable, "-m", "benchmarks.derived", "experts"]
                 subprocess.run([*derive, str(tuned), str(folder), folder.name], check=True)
             models = [
-                Model("360M", tuned, base, 32, 20.5e6, 108e6),
-                Model("experts", made[0], made[1], 8, 3.95e6, 26.5e6),
+                Model("360M", tuned, base, 32, 20.5e6, 1280, 108e6, 14),
+                Model("experts", made[0], made[1], 8, 3.95e6, 256, 26.5e6, 2),
             ]
             for part, model in itertools.product(args.parts or PARTS, models):
                 if model.name in (args.models or [model.name]):

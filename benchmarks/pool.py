@@ -3,7 +3,6 @@
 import argparse
 import json
 import random
-import re
 import shutil
 import signal
 import socket
@@ -22,7 +21,7 @@ from msgspec.structs import replace
 from benchmarks import soak
 from benchmarks.pools import Pool, pool
 from benchmarks.soak import Clients, wait
-from p2p.cli.bench import prompts, usage
+from p2p.cli.bench import usage
 from p2p.cli.bench.isolation import isolate
 from p2p.cli.bench.models import fetch_model
 from p2p.cli.bench.network import enter
@@ -152,10 +151,6 @@ def soaking(model: Path, args: argparse.Namespace) -> None:
         _answers(clients)
 
 
-def _rate(log: str) -> float:
-    return float(re.findall(r"([\d.]+) tokens/s", log)[-1])
-
-
 def speeds(model: Path, _: argparse.Namespace) -> None:
     _cuts(model, rivals=2, share=1, sweep=(21, 24, 27, 29))
 
@@ -172,47 +167,20 @@ def _cuts(model: Path, rivals: int, share: float, sweep: tuple[int, ...]) -> Non
     # The leader cannot hold all the layers, so that it waits for the other.
     memory = (29.5 * (7.08e6 + 768 * 8192) + 56.6e6) / GIB
     with pool(bits_per_s=1e9) as group, _spinning(1, rivals):
-        path = group.folder / "prompts.jsonl"
-        path.write_text("".join(json.dumps({"prompt": p}) + "\n" for p in prompts.short(128)))
-        run = ["generate", "--model", model, "--temperature=0", "--max-tokens=32"]
-        run += ["--min-tokens=32", "--prompt-file", path, "--output-file"]
+        run = [*group.generating(model, 128, 32), "--output-file"]
         group.lead(*run, group.folder / "pool", "--memory", memory, core=0)
         group.join(share * memory, core=1)
         wait(group.cut, "the plan")
         planned, rates = group.cut(), {}
-        rate = _rate(group.leader.said("generated")[1])
+        rate = group.leader.rate()
         for first in sweep:
             ring = ["--world-size=2", "--rendezvous", group.folder / f"meet-{first}"]
             ring += ["--layers", f"{first},{30 - first}"]
             group.run("second", 1, ["generate", "--model", model, "--rank=1", *ring], core=1)
             leader = group.run("first", 0, [*run, group.folder / str(first), *ring], core=0)
-            rates[first] = _rate(leader.said("generated")[1])
+            rates[first] = leader.rate()
         figures = f"{planned} gives {rate:.0f} tokens/s; by the first's layers: {rates}"
         _show("the planner's cut, over the best", f"{rate / max(rates.values()):.2f}: {figures}")
-
-
-def ends(model: Path, args: argparse.Namespace) -> None:
-    """The leader and one member, on a core each at 100 ms. Neither could hold all the layers."""
-    memory = (24 * (7.08e6 + 768 * 8192) + 2 * 56.6e6) / GIB
-
-    def rate(requests: int, tokens: int, flag: str) -> float:
-        with pool(rtt_s=0.1, bits_per_s=1e8) as group:
-            path = group.folder / "prompts.jsonl"
-            path.write_text(
-                "".join(json.dumps({"prompt": p}) + "\n" for p in prompts.short(requests))
-            )
-            run = ["generate", "--model", model, "--temperature=0", f"--max-tokens={tokens}", flag]
-            run += [f"--min-tokens={tokens}", "--speculate=off", "--memory", memory]
-            group.lead(*run, "--prompt-file", path, "--output-file", group.folder / "out", core=0)
-            group.join(memory, core=1)
-            return _rate(group.leader.said("generated")[1])
-
-    for load in ((1, 96), (256, 32)):
-        rounds = [
-            [rate(*load, f"--{no}share-text") for no in ("no-", "")] for _ in range(args.rounds)
-        ]
-        ratio = statistics.median(private / plain for private, plain in rounds)
-        _show(f"both ends at the leader, over a plain ring: {load[0]}", f"{ratio:.2f}: {rounds}")
 
 
 def adding(model: Path, _: argparse.Namespace) -> None:
@@ -279,9 +247,7 @@ def _tcp_rate(group: Pool, size: int) -> float:
             return sum(iter(lambda: receiver.recv_into(room_for), 0)) / (time.monotonic() - started)
 
 
-PARTS = {
-    each.__name__: each for each in (healing, weights, adding, speeds, memories, ends, soaking)
-}
+PARTS = {each.__name__: each for each in (healing, weights, adding, speeds, memories, soaking)}
 
 
 def main() -> None:
@@ -289,7 +255,6 @@ def main() -> None:
     parser.add_argument("parts", nargs="*", choices=[[], *PARTS], metavar="|".join(PARTS))
     parser.add_argument("--minutes", type=float, default=30, help="of the soak")
     parser.add_argument("--changes", type=int, default=30, help="in the soak")
-    parser.add_argument("--rounds", type=int, default=3, help="of `ends`")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     try:

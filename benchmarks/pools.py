@@ -1,6 +1,7 @@
-"""A pool's processes on emulated hosts, for `benchmarks.pool`."""
+"""A pool's processes on emulated hosts, for `benchmarks.pool` and `benchmarks.audits`."""
 
 import itertools
+import json
 import subprocess
 import sys
 import tempfile
@@ -14,6 +15,7 @@ from typing import Any
 import msgspec
 
 from benchmarks.soak import wait
+from p2p.cli.bench import prompts
 from p2p.cli.bench.network import Network, enter
 from p2p.protocol.status import MemberStatus, PoolStatus
 
@@ -37,6 +39,10 @@ class Process:
         """When it first did, and its line."""
         wait(lambda: any(text in line for _, line in self.lines), repr(text))
         return next(each for each in self.lines if text in each[1])
+
+    def rate(self) -> float:
+        """The tokens/s of a `generate`, once it has ended."""
+        return float(self.said("generated")[1].split()[-2])
 
 
 class Pool:
@@ -63,6 +69,13 @@ class Pool:
         python = [sys.executable, "-m", *program]
         prefix = [*self.network.prefix(host), *pinned, "env", f"OMP_NUM_THREADS={threads}", *own]
         return Process(name, [*prefix, *python, *words])
+
+    def generating(self, model: Path, requests: int, tokens: int) -> list[object]:
+        """The words that answer so many short prompts, with so many tokens each."""
+        path = self.folder / "prompts.jsonl"
+        path.write_text("".join(json.dumps({"prompt": p}) + "\n" for p in prompts.short(requests)))
+        lengths = f"--min-tokens={tokens}", f"--max-tokens={tokens}"
+        return ["generate", "--model", model, "--temperature=0", *lengths, "--prompt-file", path]
 
     def lead(self, *words: object, **options: Any) -> Process:
         """Any member may hold any layers, unless `words` has --no-share-text."""
