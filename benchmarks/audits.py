@@ -1,4 +1,4 @@
-"""A pool's audits, and its leader's two ends, against their targets: python -m benchmarks.audits [PART ...]"""
+"""Audits and the leader's ends against their targets: python -m benchmarks.audits [PART ...]"""
 
 import argparse
 import itertools
