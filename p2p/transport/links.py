@@ -13,8 +13,10 @@ import uvloop
 
 from p2p.machine.priority import wake_promptly
 from p2p.transport.endpoint import Endpoint
+from p2p.transport.options import LinkError
 
 CLOSE_S = 10
+_TOO_LATE = "the links were closed before the stages had met."
 
 T = TypeVar("T")
 
@@ -54,11 +56,19 @@ class Links(ABC):
         """Close every link, and let go of all that would keep the UDP port bound."""
 
     def _submit(self, job: Coroutine[Any, Any, T]) -> concurrent.futures.Future[T]:
+        """A run may end at any time, and then the job fails with LinkError."""
+
+        async def until_closed() -> T:
+            try:
+                return await job
+            except asyncio.CancelledError:
+                raise LinkError(_TOO_LATE) from None
+
         with self._closing:
             if self._closed:
                 job.close()
-                raise concurrent.futures.CancelledError
-            return asyncio.run_coroutine_threadsafe(job, self.loop)
+                raise LinkError(_TOO_LATE)
+            return asyncio.run_coroutine_threadsafe(until_closed(), self.loop)
 
     def _run_loop(self) -> None:
         wake_promptly()  # iroh's thread starts from this one, and inherits it

@@ -65,13 +65,10 @@ class Mesh(Links):
             return
         given = given_peers(options)
         check_own_id(given, self.id, options)
-        try:
-            if given or options.rendezvous:
-                self._submit(self._meet(self._secret, given)).result()
-            else:
-                self._join_by_asking(self._secret)
-        except concurrent.futures.CancelledError:
-            raise LinkError("the links were closed before the stages had met.") from None
+        if given or options.rendezvous:
+            self._submit(self._meet(self._secret, given)).result()
+        else:
+            self._join_by_asking(self._secret)
 
     def seek(self, is_on: bool) -> None:
         """On the loop. While it is on, this stage helps others to meet, even with all its links."""

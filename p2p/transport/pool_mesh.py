@@ -38,7 +38,7 @@ class Owner(Protocol):
 
 
 class PoolMesh(Links):
-    """But for `open` and `sides.ask`, all of it is for the loop's thread."""
+    """But for `open`, `reach_relay` and `sides.ask`, all of it is for the loop's thread."""
 
     def __init__(self, options: LinkOptions, secret: bytes, owner: Owner) -> None:
         super().__init__()
@@ -53,9 +53,13 @@ class PoolMesh(Links):
         self._lasting: set[str] = set()
         self._tasks: set[asyncio.Task[Any]] = set()
 
-    def open(self, advertised: str | None) -> Peer:
-        """Take calls. Returns where others can reach this node."""
-        return self._submit(self._open(advertised)).result()
+    def open(self, advertised: str | None) -> None:
+        """Take calls."""
+        self._submit(self._open(advertised)).result()
+
+    def reach_relay(self) -> tuple[bool, Peer]:
+        """Whether one has answered, and where others can reach this node."""
+        return self._submit(self._reach_relay()).result()
 
     def describe(self) -> Peer | None:
         return self._endpoint.describe() if self._endpoint else None
@@ -100,15 +104,14 @@ class PoolMesh(Links):
         if link := self._receiving.pop(node, None):
             self._spawn(link.close(0))
 
-    async def _open(self, advertised: str | None) -> Peer:
+    async def _open(self, advertised: str | None) -> None:
         self._endpoint = endpoint = await Endpoint.bind(self._options, self._secret)
         self._door = Door(endpoint, self._owner.objection, self._let_in)
         await endpoint.advertise(advertised)
-        return endpoint.describe()
 
-    def reach_relay(self) -> bool:
+    async def _reach_relay(self) -> tuple[bool, Peer]:
         assert self._endpoint is not None
-        return self._submit(self._endpoint.reach_relay()).result()
+        return await self._endpoint.reach_relay(), self._endpoint.describe()
 
     async def _follow(
         self, leader: Peer, knock: Knock, on_refused: Callable[[Refused], None]

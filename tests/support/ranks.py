@@ -90,13 +90,13 @@ class Rank:
 
     def succeeds(self):
         assert self.process.wait(PATIENCE_S) == 0, self.log
-        assert "Traceback" not in self.log
+        assert "Traceback" not in self.log, self.log
         return self
 
     def fails(self, within_s=PATIENCE_S):
         """Its error line."""
         assert self.process.wait(within_s) > 0, self.log
-        assert "Traceback" not in self.log
+        assert "Traceback" not in self.log, self.log
         return self.log[self.log.rindex("error: ") :]
 
     def child(self, title):

@@ -99,13 +99,13 @@ class LeaderNode(PoolNode):
 
     def _meet(self) -> None:
         settings, links = self._settings, self._link_options
-        me = self._mesh.open(settings.advertise)
+        self._mesh.open(settings.advertise)
         self._measure()
-        if not self._mesh.reach_relay():
+        has_relay, me = self._mesh.reach_relay()
+        if not has_relay:
             log.warning(
                 "no relay has answered yet, so only members that can reach this machine can join."
             )
-        me = self._mesh.describe() or me
         with self._home.editing() as record:
             record.id, record.port, record.relay_mode = me.id, links.port, links.relay_mode
             record.addresses, record.relay = self._addresses(me), me.relay
