@@ -83,9 +83,7 @@ def _run(words: list[str]) -> None:
         parser.error(f"unrecognized arguments: {' '.join(others)}")
 
     logs.configure()
-    # A script that starts ranks with `&` leaves SIGINT ignored, and Ctrl-C must end those too.
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, _interrupt)
+    exits.interrupt_on_signals()
     module.run(args)
 
 
@@ -105,7 +103,3 @@ def _add_commands(
                     chosen = importlib.import_module(f"{chosen.__name__}.command")
                 chosen.add_arguments(command)
     return chosen
-
-
-def _interrupt(number: int, _frame: object) -> None:
-    raise KeyboardInterrupt(number)

@@ -18,6 +18,7 @@ from p2p.protocol.messages import Abort
 # up for many seconds, so it gets this long.
 GRACE_S = 3.0
 _TEARDOWN_S = 0.2
+_AGAIN_S = 0.05
 
 
 def run(main: Callable[[], int]) -> NoReturn:
@@ -34,6 +35,7 @@ def run(main: Callable[[], int]) -> NoReturn:
 
     atexit.register(cut_short)  # first, so that it runs last
     code = main()
+    threading.excepthook = lambda _: None  # Threads that are left find all closed under them.
     if code != 0:
         with suppress(OSError):
             sys.stdout.flush()
@@ -41,6 +43,25 @@ def run(main: Callable[[], int]) -> NoReturn:
         timer.daemon = True
         timer.start()
     sys.exit(code)
+
+
+def interrupt_on_signals() -> None:
+    """SIGINT and SIGTERM raise KeyboardInterrupt(number)."""
+
+    def interrupt(number: int, _frame: object) -> None:
+        raise KeyboardInterrupt(number)
+
+    def repeat(dropped: "sys.UnraisableHookArgs") -> None:
+        """Python drops what is raised in a finalizer, or in a hook around a fork."""
+        if isinstance(error := dropped.exc_value, KeyboardInterrupt) and error.args:
+            threading.Timer(_AGAIN_S, os.kill, [os.getpid(), *error.args]).start()
+        else:
+            sys.__unraisablehook__(dropped)
+
+    sys.unraisablehook = repeat
+    # A script that starts ranks with `&` leaves SIGINT ignored, and Ctrl-C must end those too.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, interrupt)
 
 
 class Reaper:
