@@ -11,7 +11,9 @@ from p2p.protocol.pool_messages import MAX_WANTED_BYTES, Path, Want
 
 _PINGS = 3
 _FIRST_BYTES = 2**16
-_LONG_ENOUGH_S = 0.2  # beyond the round trip, for a rate
+# A rate is the path's own once sending takes this long, and so many round trips more: those in
+# which a new connection's window would grow to hold it all.
+_LONG_ENOUGH_S, _WINDOW_TRIPS = 0.2, 3
 _RATES = 6  # so many paths are timed for their rate too. The limit is mostly at one's own end
 _AT_ONCE = 4
 _ANSWER_S = 60
@@ -57,11 +59,11 @@ class Survey:
         self._on_change()
 
     def _rate(self, node: str, rtt_s: float) -> float:
-        size = _FIRST_BYTES
+        size, enough_s = _FIRST_BYTES, _LONG_ENOUGH_S + _WINDOW_TRIPS * rtt_s
         with self._alone:
             while True:
                 sending_s = self._round_trip(node, size)[0] - rtt_s
-                if sending_s > _LONG_ENOUGH_S or size == MAX_WANTED_BYTES:
+                if sending_s > enough_s or size == MAX_WANTED_BYTES:
                     return max(size / max(sending_s, 1e-3), 1)
                 size *= 4
 
