@@ -4,7 +4,7 @@ import argparse
 import logging
 import time
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -18,6 +18,8 @@ from p2p.engine import launch
 from p2p.engine.leader.drain import Drain
 from p2p.errors import P2PError
 from p2p.node.pool.leading import Leading, leading
+from p2p.planning.pool import USUAL_TOKENS
+from p2p.planning.throughput import Load
 from p2p.settings import Settings
 from p2p.settings.declared import POOL
 
@@ -28,6 +30,7 @@ log = logging.getLogger(__name__)
 
 _ERRORS_SHOWN = 10
 _USUALLY_AT_ONCE = 256
+_ROWS_SIZED, _BYTES_A_TOKEN = 100, 4
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -63,16 +66,31 @@ def run(args: argparse.Namespace) -> None:
         log.info("%d of %d prompts are already answered", done, len(requests))
     with writer:
         if writer.pending or (settings.stages is None and settings.world_size > 1):
-            # Standard output may be taken by the results.
-            with _pool(settings, len(writer.pending), 1 if args.output_file else 2) as pool:
+            load = expected_load(requests, writer.pending, sampling, settings.max_num_seqs)
+            file = 1 if args.output_file else 2  # Standard output may be taken by the results.
+            led = leading(settings, load, False, file) if settings.leads_a_pool else None
+            with led or nullcontext() as pool:
                 done += _run(settings, pool, requests, sampling, writer)
     if not done:
         raise P2PError("no prompt could be answered.")
 
 
-def _pool(settings: Settings, requests: int, file: int) -> AbstractContextManager[Leading | None]:
-    at_once = min(requests, settings.max_num_seqs or _USUALLY_AT_ONCE)
-    return leading(settings, at_once, False, file) if settings.leads_a_pool else nullcontext()
+def expected_load(
+    requests: Sequence[Request], due: Sequence[int], sampling: dict[str, Any], at_once: int | None
+) -> Load:
+    """From rows spread over the input. A pool is planned before any tokenizer has loaded."""
+    rows = [requests[at] for at in due[:: 1 + len(due) // _ROWS_SIZED]]
+    prompt_bytes = output_tokens = 0
+    for row in rows:
+        values = sampling | row.sampling
+        texts = [row.prompt, *(message.get("content") for message in row.messages or ())]
+        prompt_bytes += sum(len(str(text or "").encode()) for text in texts)
+        usual = max(USUAL_TOKENS, values.get("min_tokens") or 0)
+        most = values.get("max_tokens") or usual
+        output_tokens += most if values.get("ignore_eos") else min(most, usual)
+    totals = prompt_bytes // _BYTES_A_TOKEN, output_tokens
+    means = (max(total // max(len(rows), 1), 1) for total in totals)
+    return Load(min(len(due), at_once or _USUALLY_AT_ONCE), *means)
 
 
 def _run(

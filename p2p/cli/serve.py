@@ -20,6 +20,8 @@ from p2p.node.exits import is_requeue
 from p2p.node.pool.home import Home
 from p2p.node.pool.leading import leading
 from p2p.origins import Origins
+from p2p.planning.pool import USUAL_TOKENS
+from p2p.planning.throughput import Load
 from p2p.serve import access, page, proof
 from p2p.serve.front import Front, Start
 from p2p.serve.gate import Gate
@@ -137,7 +139,8 @@ def _serve(
             log.info("%s", directions(os.environ, scheme, listener.port, place, has_key))
 
     requests = (settings.max_num_seqs or _USUALLY_AT_ONCE) if done_file else 1
-    led = leading(settings, requests, not done_file, 1) if settings.leads_a_pool else None
+    load = Load(requests, USUAL_TOKENS, USUAL_TOKENS)
+    led = leading(settings, load, not done_file, 1) if settings.leads_a_pool else None
     with led or nullcontext() as pool, launch.lead(build, settings, pool, may_embed=True) as server:
         listener.hand_over()
         try:

@@ -20,7 +20,7 @@ from p2p.protocol.pool_targets import Members
 from p2p.protocol.standing import Member
 from p2p.shards.files import size_text
 
-_USUAL_TOKENS = 256  # of a prompt, and of an answer
+USUAL_TOKENS = 256  # of a prompt, and of an answer
 _UNMEASURED_BYTES_PER_S = 12.5e6
 # What a new plan costs besides its downloads, and the trips over which it is to be paid back.
 _LOAD_S, _UNLOAD_S, _TRIPS = 10, 5, 100
@@ -34,6 +34,7 @@ class PoolPlacer:
         self._model, self._catalog, self._leader = model, catalog, leader
         # Whether only the leader may hold the first and last layers, and has one device for both.
         self.keeps_ends = self.is_halved = False
+        self.lengths = USUAL_TOKENS, USUAL_TOKENS  # of the prompts and answers to plan for
         self._searches = cache(self._new_search)
 
     def best(self, members: Members, requests: int) -> Stages | None:
@@ -156,7 +157,7 @@ class PoolPlacer:
 
     def slowness(self, members: Members, stages: Stages, pace: Pace) -> list[float]:
         """What is wrong with the prediction for every stage is no stage's fault."""
-        step = Step(pace.sampled, pace.context, pace.tokens - pace.sampled, _USUAL_TOKENS)
+        step = Step(pace.sampled, pace.context, pace.tokens - pace.sampled, self.lengths[0])
         ratios = []
         for (node, hold), busy_s in zip(holds(stages), pace.busy_s, strict=True):
             stage = Stage(self._model, _device(members[node], hold.device), hold.layers)
@@ -174,9 +175,10 @@ class PoolPlacer:
         return self._searches(requests, self.max_model_len)
 
     def _new_search(self, requests: int, length: int) -> Search:
-        each = max(1, min(_USUAL_TOKENS, length // 2))
+        share = min(1, length / sum(self.lengths))
+        load = Load(requests, *(max(1, int(share * tokens)) for tokens in self.lengths))
         int8 = self._catalog.activations == "int8"
-        return Search(self._model, Load(requests, each, each), length, int8)
+        return Search(self._model, load, length, int8)
 
     def _ground(self, members: Members) -> tuple[list[Seat], Ground]:
         seats = [

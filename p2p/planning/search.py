@@ -45,6 +45,9 @@ class Ground:
     ends: tuple[int, ...] = ()  # the devices that come first and last in any order
     are_ends_one: bool = False  # whether those are halves of one device, and take turns
 
+    def sharers(self, number: int) -> int:
+        return 1 + (self.are_ends_one and number in self.ends)
+
     def in_order(self, numbers: Sequence[int]) -> list[int]:
         first, last = self.ends or (None, None)
         return sorted(numbers, key=lambda number: (number == last) - (number == first))
@@ -127,11 +130,18 @@ class Search:
         return requests / float(ring.round_s(depths, cost.Load(requests)).min())
 
     def best(self, ground: Ground) -> Route | None:
-        """The fastest under the load. Of those that are as good, the one with the fewest stages."""
+        """The fastest under the load. Of those that are as good, the one with the fewest stages.
+
+        Then the most even: where a link is the limit, its rate is the least sure of the figures.
+        """
         rate = cache(lambda route: self.rate(ground, route))
+        seconds = cache(lambda number: self.seconds(ground.devices[number], self._step_tokens))
+
+        def slowest_s(route: Route) -> float:
+            return max(seconds(n)[self.cell(ls)] * ground.sharers(n) for n, ls in route)
 
         def pick(routes: Iterable[Route]) -> Route | None:
-            routes = sorted(routes, key=len)
+            routes = sorted(routes, key=lambda route: (len(route), slowest_s(route)))
             top = max(map(rate, routes), default=0)
             return next((each for each in routes if rate(each) * _NEGLIGIBLE >= top), None)
 
@@ -189,13 +199,10 @@ class Search:
 
     def _candidates(self, ground: Ground, numbers: Sequence[int]) -> Iterator[Route]:
         """The shortest trips, and for many requests those whose slowest stage is ever quicker."""
-        requests = self.load.requests
-        tokens = max(1.0, requests / 4)
+        requests, tokens = self.load.requests, self._step_tokens
         hops_s = self.hops_s(ground, tokens)
         seconds = {number: self.seconds(ground.devices[number], tokens) for number in numbers}
-        busy_s = {
-            n: s * (1 + (ground.are_ends_one and n in ground.ends)) for n, s in seconds.items()
-        }
+        busy_s = {number: each * ground.sharers(number) for number, each in seconds.items()}
         orders = list(permutations(numbers)) if len(numbers) <= _EVERY_ORDER else []
         orders = orders or [tour := short_tour(ground, numbers), tour[::-1]]
         orders = list(dict.fromkeys(tuple(ground.in_order(order)) for order in orders))
@@ -231,6 +238,10 @@ class Search:
 
     def _room(self, device: Device) -> float:
         return Stage(self.model, device, range(0)).room - self.model.everywhere.size
+
+    @property
+    def _step_tokens(self) -> float:
+        return max(1.0, self.load.requests / 4)
 
     @property
     def _prompt_share(self) -> float:

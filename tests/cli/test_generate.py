@@ -6,6 +6,9 @@ import sys
 
 import pytest
 
+from p2p.cli.generate import expected_load
+from p2p.data.prompts import Request
+from p2p.planning.throughput import Load
 from tests.support.ranks import ROOT
 
 HEAVY = "import sys; sys.modules.update(vllm=None, torch=None, transformers=None)"
@@ -73,3 +76,21 @@ def test_bad_input_is_one_error_line(p2p, tmp_path, words, error):
     assert "Traceback" not in done.stderr
     assert "hf_secret" not in done.stderr
     assert (tmp_path / "good.jsonl").read_text() == good
+
+
+@pytest.mark.parametrize(
+    ("flags", "own", "tokens"),
+    [
+        ({}, {}, 256),
+        ({"max_tokens": 4}, {}, 4),
+        ({"max_tokens": 4}, {"max_tokens": 9}, 9),
+        ({"max_tokens": 9000}, {}, 256),
+        ({"max_tokens": 9000}, {"ignore_eos": True}, 9000),
+        ({"max_tokens": None}, {"min_tokens": 700}, 700),
+    ],
+)
+def test_a_pool_is_planned_for_the_rows_that_are_left(flags, own, tokens):
+    chat = [{"role": "user", "content": "x" * 600}, {"role": "assistant", "content": None}]
+    rows = [Request(0, "done", None, {}, ""), Request(1, "x" * 200, None, own, "")]
+    rows.append(Request(2, None, chat, own, ""))
+    assert expected_load(rows, [1, 2], flags, None) == Load(2, 100, tokens)

@@ -6,7 +6,7 @@ import random
 import pytest
 
 from p2p.protocol.messages import Stage, holds
-from p2p.protocol.pool_messages import Pace
+from p2p.protocol.pool_messages import Pace, Path
 from tests.planning.made_up import GIB, gpu, llama, members, placer
 
 PLACER = placer(llama())
@@ -22,6 +22,24 @@ def test_one_request_fills_the_fast_machine_and_many_share_the_layers_by_speed()
     assert dict(cut(PLACER.best(members({"lead": gpu(40, 3), "ann": gpu(40)}), 256)))[
         "lead"
     ] in range(22, 28)
+
+
+@pytest.mark.parametrize("lengths", [(256, 256), (20, 20), (3000, 1), (10**6, 1), (1, 10**6)])
+def test_equal_machines_behind_a_slow_link_get_about_equal_shares(lengths):
+    own, pool = placer(llama()), members({"lead": gpu(13), "ann": gpu(13)})
+    for each in pool.values():
+        each.presence.paths = dict.fromkeys(each.presence.paths, Path(0.1, 1e6))
+    own.lengths = lengths
+    assert dict(cut(own.best(pool, 256)))["lead"] in range(12, 21)  # It tries steps of a fifth.
+
+
+def test_the_last_stage_gets_fewer_layers_only_if_its_head_has_work():
+    def last_layers(*lengths):
+        own = placer(llama(vocab_size=256_000))
+        own.lengths = lengths
+        return own.best(members({"lead": gpu(60), "ann": gpu(60)}), 256)[-1].layers
+
+    assert last_layers(20, 200) < last_layers(2000, 1) == 16
 
 
 def test_a_machine_that_would_not_help_is_a_spare():

@@ -70,11 +70,12 @@ class LeaderNode(PoolNode):
         self._crew.is_halved = leading.is_halved
         self._placer = PoolPlacer(shared.sizes, shared.catalog, self._mesh.id, shared.max_model_len)
         self._placer.keeps_ends, self._placer.is_halved = not settings.share_text, leading.is_halved
+        self._placer.lengths = leading.load.prompt_tokens, leading.load.output_tokens
         self._state = self._pool = PoolLeader(
             self._mesh.id,
             self._placer,
             tuple(self._saved) if record.catalog == shared.catalog.id else (),
-            leading.requests,
+            leading.load.requests,
             leading.is_lasting,
             settings.patience_s,
             first_epoch=1 + secrets.randbits(48),  # so that no two leaders use the same

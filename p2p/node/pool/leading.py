@@ -10,6 +10,7 @@ from p2p.machine import devices
 from p2p.machine.devices import Share
 from p2p.node.pool.home import Home, Record
 from p2p.node.pool.model import Shared, share
+from p2p.planning.throughput import Load
 from p2p.protocol import options
 from p2p.protocol.pool_messages import MAX_DEVICES
 from p2p.settings import Settings
@@ -24,7 +25,7 @@ class Leading:
     record: Record
     shares: list[Share]
     is_halved: bool  # whether those are the two halves of one device
-    requests: int  # to plan for at first
+    load: Load  # to plan for at first
     is_lasting: bool  # whether members are to wait for it after its end, as for a server
     printed_to: int  # the file that the invitation goes to. The node closes it
 
@@ -39,7 +40,7 @@ def shares_of(settings: Settings) -> list[Share]:
 
 
 @contextmanager
-def leading(settings: Settings, requests: int, is_lasting: bool, file: int) -> Iterator[Leading]:
+def leading(settings: Settings, load: Load, is_lasting: bool, file: int) -> Iterator[Leading]:
     for name in _FOR_FIXED_RANKS:
         if getattr(settings, name):
             flag = "--" + name.replace("_", "-")
@@ -74,7 +75,7 @@ def leading(settings: Settings, requests: int, is_lasting: bool, file: int) -> I
                 record,
                 shares,
                 is_halved,
-                requests,
+                load,
                 is_lasting,
                 printed_to.fileno(),
             )
