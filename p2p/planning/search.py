@@ -206,7 +206,7 @@ class Search:
         orders = list(permutations(numbers)) if len(numbers) <= _EVERY_ORDER else []
         orders = orders or [tour := short_tour(ground, numbers), tour[::-1]]
         orders = list(dict.fromkeys(tuple(ground.in_order(order)) for order in orders))
-        fitting = self.max_length / self.load.length
+        fitting = self.max_length / (self.load.length + _SPARE_TOKENS)
         for room in sorted(
             {0, *(n for n in (requests / 4, requests / 2, requests) if n > fitting)}
         ):
@@ -265,7 +265,7 @@ class Search:
                 [
                     stage.weight_bytes,
                     longest,
-                    stage.kv_bytes(load.length),
+                    stage.kv_bytes(load.length + _SPARE_TOKENS),
                     few_s - few * token_s,
                     token_s,
                 ]

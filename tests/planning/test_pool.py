@@ -42,6 +42,14 @@ def test_the_last_stage_gets_fewer_layers_only_if_its_head_has_work():
     assert last_layers(20, 200) < last_layers(2000, 1) == 16
 
 
+def test_short_requests_get_room_for_whole_blocks_of_kv_cache():
+    own, slow = placer(llama()), gpu(40, 0.2)
+    own.lengths = 2, 15
+    stages = own.best(members({"lead": gpu(12), "ann": slow}, lambda *_: 0.1), 1024)
+    two_blocks = 32 * 4096  # of a layer
+    assert all(stage.kv_bytes >= 1024 * two_blocks * stage.layers for stage in stages)
+
+
 def test_a_machine_that_would_not_help_is_a_spare():
     far = lambda *pair: 0.3 if "far" in pair else 0.001  # noqa: E731
     pool = members({"lead": gpu(12), "ann": gpu(12), "slow": gpu(80, 0.01), "far": gpu(12)}, far)
