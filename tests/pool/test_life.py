@@ -37,7 +37,7 @@ def test_a_pool_waits_serves_and_heals_with_its_streams_open(pool, model, expect
     assert not [data for data in fetched if b"<|start|>" in data], "a tokenizer left the leader"
 
     with Traffic(server, expected("llama")) as traffic:
-        bob = pool.join("bob", room(4))
+        bob = pool.join_as_spare("bob", room(4))
         eventually(lambda: pool.member("bob").get("fetched_bytes", 0) > 4 * 0.59e6)
         assert pool.member("bob")["role"] == "spare"
         kept = workers(leader)
@@ -49,7 +49,7 @@ def test_a_pool_waits_serves_and_heals_with_its_streams_open(pool, model, expect
 
         # No one machine can take its place.
         for name in ("cat", "dan"):
-            pool.join(name, room(2))
+            pool.join_as_spare(name, room(2), slower=3000)
         eventually(lambda: all(pool.member(name).get("devices") for name in ("cat", "dan")))
         bob.process.send_signal(signal.SIGINT)
         assert "handing this machine's layers over" in bob.succeeds().log

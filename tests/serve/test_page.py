@@ -276,7 +276,7 @@ def test_a_real_pool_is_shown_from_its_start(browser, model, tmp_path):
         assert browser.texts("#state") == ["starting"]
         ann = pool.join("ann", room(4))
         browser.wait_for("#state", "ready")
-        pool.join("bob", room(4))
+        pool.join_as_spare("bob", room(4))
         browser.wait_for("#members", "spare")
         assert browser.texts("#members .role") == ["stage", "stage", "spare"]
         browser.wait_for("#plan", "the fastest for one request")

@@ -44,6 +44,10 @@ class Pool(Ranks):
         self.members[name] = self.p2p(name, "join", *flags, **options)
         return self.members[name]
 
+    def join_as_spare(self, name, memory, slower=300):
+        """It gets layers only when no quicker member can hold them."""
+        return self.join(name, memory, env={"SLOWER": slower}, script="tests/support/modest.py")
+
     def command(self, *words):
         return self.p2p("lead", "pool", *words)
 
